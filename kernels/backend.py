@@ -1,0 +1,65 @@
+"""Which implementation of a kernel runs.
+
+Each device type has a native backend of the same name, and ``reference`` serves wherever that one
+does not. The environment variable ``PUREMOE_BACKEND`` overrides the choice: ``reference`` forces
+plain torch, and ``cuda``, ``cpu`` or ``cuda,cpu`` make it an error if those are missing.
+"""
+
+import os
+import warnings
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+_PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
+NAMES = ("reference", *_PACKAGES)
+
+
+def load(job: str, device: torch.device, *, cpu: bool = False) -> ModuleType:
+    """The module that does ``job`` on ``device``; ``cpu`` says that the CPU library has one."""
+    return _load(job, device, cpu, os.environ.get("PUREMOE_BACKEND", ""))
+
+
+def name(device: torch.device, *, cpu: bool = False) -> str:
+    """The name of the backend that ``load`` picks."""
+    return _choose(device, cpu, os.environ.get("PUREMOE_BACKEND", ""))
+
+
+@cache
+def problem(backend: str, index: int | None = None) -> str | None:
+    """Why ``backend`` cannot run here (on the device ``index``), or ``None`` if it can."""
+    if backend == "reference":
+        return None
+    try:
+        return import_module(f"puremoe.kernels.{_PACKAGES[backend]}.probe").problem(index)
+    except ImportError as error:
+        return str(error)
+
+
+@cache
+def _load(job: str, device: torch.device, cpu: bool, setting: str) -> ModuleType:
+    package = _PACKAGES.get(_choose(device, cpu, setting), "reference")
+    return import_module(f"puremoe.kernels.{package}.{job}")
+
+
+def _choose(device: torch.device, cpu: bool, setting: str) -> str:
+    asked = [word.strip() for word in setting.split(",") if word.strip() not in ("", "auto")]
+    for backend in asked:
+        if backend not in NAMES:
+            raise ValueError(f"PUREMOE_BACKEND names {backend!r}; use auto, {', '.join(NAMES)}")
+        if why := problem(backend, device.index if backend == device.type else None):
+            raise RuntimeError(f"PUREMOE_BACKEND asks for the {backend} backend, but {why}")
+    has_native = device.type == "cuda" or (device.type == "cpu" and cpu)
+    if "reference" in asked or not has_native:
+        return "reference"
+    if why := problem(device.type, device.index):
+        _warn_once(f"puremoe: using the slower reference backend on {device.type}, because {why}")
+        return "reference"
+    return device.type
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs from Ampere on, compiled on first use."""

@@ -1,0 +1,39 @@
+// Types that all kernels share. No toolkit header is included, so NVRTC alone is enough.
+#pragma once
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// The 16-bit types only store: arithmetic converts them to float.
+struct half {
+  unsigned short bits;
+  half() = default;
+  __device__ explicit half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  __device__ operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+struct bfloat16 {
+  unsigned short bits;
+  bfloat16() = default;
+  __device__ explicit bfloat16(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  __device__ operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+// The type in which to compute with T: float, or double for double.
+template <class Stored> struct Widen { using type = float; };
+template <> struct Widen<double> { using type = double; };
+template <class Stored> using Wide = typename Widen<Stored>::type;
+
+// Values that move in one aligned access.
+template <class Stored, int Count> struct alignas(sizeof(Stored) * Count) Pack {
+  Stored at[Count];
+};
+
+__device__ inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -1,0 +1,1 @@
+"""Every kernel in plain torch, for any device and dtype."""

@@ -1,0 +1,199 @@
+"""The primitive factory: turns a kernel and its rules into an operation for every transform.
+
+``torch.library.custom_op`` and ``torch.autograd.Function`` each give silently wrong derivatives
+under some nesting of ``jvp`` and ``torch.compile``. So a primitive is registered as a built-in
+operation is: with the dispatcher, and with an autograd kernel that serves one level at a time.
+Rules call primitives and torch, never kernels, which is what makes higher orders work.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.pure import internals
+
+Rule = Callable[..., Any]
+
+_LIBRARY = torch.library.Library("puremoe", "FRAGMENT")
+
+# torch.compile's disk cache knows an operation by its name alone, and would go on using the
+# derivative rules of an older puremoe. So the name carries a digest of the rules' source.
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+_OVERLOAD = "v" + hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
+
+
+def primitive(
+    schema: str,
+    *,
+    kernel: Rule,
+    fake: Rule,
+    batch: Rule,
+    forward: Rule | None = None,
+    vjp: Rule | None = None,
+    jvp: Rule | None = None,
+    unfused: Rule | None = None,
+) -> Callable[..., Any]:
+    """Define an operation. With no derivative rule, its results are constants.
+
+    Args:
+        schema: Its name and signature, in ``torch.library``'s syntax and with no defaults.
+        kernel: ``(*args) -> out`` on plain tensors. Results are new and contiguous.
+        fake: ``(*args) -> out`` with the right shapes and dtypes, and no data.
+        batch: The vmap rule, ``(size, in_dims, *args) -> (out, out_dims)``.
+        forward: ``(needs, *args) -> (out, residuals)``, run when a gradient may be asked for.
+            ``needs`` says for which arguments. By default the residuals are the arguments.
+        vjp: ``(needs, cotangent, *residuals) ->`` gradients for the leading arguments. With
+            several results, ``cotangent`` is a tuple that holds ``None`` for the unused ones.
+        jvp: ``(tangents, *args) ->`` the result's tangent. An absent tangent is ``None``.
+        unfused: The same function written with other primitives and torch. It runs in the
+            kernel's place wherever a derivative is wanted for which there is no rule. Only it
+            can differentiate tensors that are passed in lists.
+    """
+    name, signature = schema.split("(", 1)
+    qualified = f"{name}.{_OVERLOAD}"
+    _LIBRARY.define(f"{qualified}({signature}")
+    op = getattr(getattr(torch.ops.puremoe, name), _OVERLOAD)
+    node = _autograd_node(name, op, forward, vjp, jvp)
+
+    def differentiate(*args: Any) -> Any:
+        reverse = torch.is_grad_enabled()
+        recording = reverse and any(x.requires_grad for x in _tensors(args))
+        if unfused and ((recording and not vjp) or any(map(internals.has_tangent, _tensors(args)))):
+            return unfused(*args)
+        if jvp or (vjp and recording):
+            with internals.allow_single_level():
+                return node.apply(_Modes(reverse, internals.forward_mode_enabled()), *args)
+        with internals.below_autograd():
+            return op(*args)
+
+    def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+        return batch(info.batch_size, in_dims, *args)
+
+    _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(qualified, differentiate, "Autograd")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+    return op
+
+
+class Unsaved(NamedTuple):
+    """What a transpose sees of an operand whose values it does not need."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def multilinear(
+    schema: str, *, kernel: Rule, fake: Rule, batch: Rule, transposes: Sequence[Rule]
+) -> Callable[..., Any]:
+    """Define an operation that is linear in each of its first ``len(transposes)`` arguments.
+
+    ``transposes[i](cotangent, *args)`` is the gradient of argument ``i``, whose values it must not
+    use. Forward mode needs no rule: it is the operation itself, applied to each tangent in turn.
+    """
+    arity = len(transposes)
+
+    def forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
+        def saved(i: int, x: Tensor | None) -> Any:
+            others_need_it = any(needs[j] for j in range(arity) if j != i)
+            return x if x is None or others_need_it else Unsaved(x.shape, x.dtype)
+
+        return op(*args), (*(saved(i, args[i]) for i in range(arity)), *args[arity:])
+
+    def vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> Sequence[Tensor | None]:
+        return [f(cotangent, *args) if needs[i] else None for i, f in enumerate(transposes)]
+
+    def jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
+        present = [(i, t) for i, t in enumerate(tangents[:arity]) if t is not None]
+        return reduce(add, (op(*args[:i], t, *args[i + 1 :]) for i, t in present))
+
+    op = primitive(schema, kernel=kernel, fake=fake, batch=batch, forward=forward, vjp=vjp, jvp=jvp)
+    return op
+
+
+def batch_at(x: Any, dim: int | None, size: int, at: int = 0) -> Any:
+    """For vmap rules: put the batch axis at ``at``, broadcasting a tensor that has none."""
+    if not isinstance(x, Tensor):
+        return x
+    if dim is not None:
+        return x if dim == at else x.movedim(dim, at)
+    return x.unsqueeze(at).expand(*x.shape[:at], size, *x.shape[at:])
+
+
+def batch_in_front(op: Callable[[], Callable[..., Any]]) -> Rule:
+    """The vmap rule of an operation whose tensors all take the same leading axes.
+
+    ``op`` returns the operation, which does not exist yet when its rule is made.
+    """
+
+    def batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+        return op()(*(batch_at(x, dim, size) for x, dim in zip(args, in_dims, strict=True))), 0
+
+    return batch
+
+
+class _Modes(NamedTuple):
+    reverse: bool
+    forward: bool
+
+
+def _tensors(args: Sequence[Any]) -> Iterator[Tensor]:
+    for arg in args:
+        if isinstance(arg, Tensor):
+            yield arg
+        elif isinstance(arg, list):
+            yield from _tensors(arg)
+
+
+def _split(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
+    """Tensors go through autograd's own storage, which checks versions and frees them early."""
+    tensors = [x if isinstance(x, Tensor) else None for x in values]
+    return tensors, [None if isinstance(x, Tensor) else x for x in values]
+
+
+def _merge(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> list[Any]:
+    return [other if x is None else x for x, other in zip(tensors, others, strict=True)]
+
+
+def _autograd_node(name: str, op: Rule, forward: Any, vjp: Any, jvp: Any) -> Any:
+    def run_forward(ctx: Any, modes: _Modes, *args: Any) -> Any:
+        needs = ctx.needs_input_grad[1:]
+        # apply() has switched differentiation off, but outer transforms must still see the call.
+        with internals.grad_modes(**modes._asdict()), internals.below_autograd():
+            out, residuals = forward(needs, *args) if forward else (op(*args), args)
+        ctx.set_materialize_grads(False)
+        tensors, ctx.static_residuals = _split(residuals)
+        ctx.save_for_backward(*tensors)
+        if jvp:
+            tensors, ctx.static_args = _split(args)
+            ctx.save_for_forward(*tensors)
+        ctx.reverse = modes.reverse
+        ctx.single = isinstance(out, Tensor)
+        return out if ctx.single else tuple(out)
+
+    def run_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[1:]
+        grads: Sequence[Tensor | None] = ()
+        if any(g is not None for g in cotangents):
+            residuals = _merge(ctx.saved_tensors, ctx.static_residuals)
+            grads = vjp(needs, cotangents[0] if ctx.single else cotangents, *residuals)
+        return None, *grads, *[None] * (len(needs) - len(grads))
+
+    def run_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        # Forward mode stays on, or an outer jvp would silently take this rule for a constant.
+        with internals.grad_modes(reverse=ctx.reverse, forward=True):
+            primals = [x if x is None else internals.primal(x) for x in ctx.saved_tensors]
+            return jvp(tangents, *_merge(primals, ctx.static_args))
+
+    methods = {"forward": run_forward, "backward": run_backward, "jvp": run_jvp}
+    return type(
+        name.title().replace("_", ""),
+        (internals.SingleLevelFunction,),
+        {key: staticmethod(method) for key, method in methods.items()},
+    )

@@ -1,0 +1,93 @@
+"""Pytrees: optree's speed, and every node that ``torch.func`` would open.
+
+``None`` is an empty node, and a dict's leaves come in the order of its sorted keys.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import optree
+import torch
+
+from puremoe.pure import internals
+
+Tree = Any
+Structure = optree.PyTreeSpec
+IsLeaf = Callable[[Any], bool] | None
+
+_NAMESPACE = "puremoe"
+_adopted: set[type] = set()
+
+
+@internals.run_while_tracing
+def _adopt_torch_nodes() -> None:
+    """Teach optree the classes that were registered only with torch since the last call."""
+    if _adopted == internals.TORCH_NODES.keys():
+        return
+    for cls, node in list(internals.TORCH_NODES.items()):
+        if isinstance(cls, type) and not optree.register_pytree_node.get(cls, namespace=_NAMESPACE):
+            _adopt(cls, node)
+    _adopted.clear()
+    _adopted.update(internals.TORCH_NODES)
+
+
+def _adopt(cls: type, node: Any) -> None:
+    optree.register_pytree_node(
+        cls,
+        node.flatten_fn,
+        lambda context, children: node.unflatten_fn(children, context),
+        namespace=_NAMESPACE,
+    )
+
+
+def flatten(tree: Tree, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+    """The leaves, and the structure that ``unflatten`` puts them back into."""
+    _adopt_torch_nodes()
+    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+
+
+def flatten_up_to(structure: Structure, tree: Tree) -> list[Any]:
+    """What ``tree`` holds where ``structure`` has leaves; ``ValueError`` if they do not match."""
+    if torch.compiler.is_compiling():
+        # Dynamo 2.11 cannot compare two dataclass types, as optree's own check does.
+        values, found = flatten(tree)
+        if found.paths() == structure.paths():
+            return values
+    return structure.flatten_up_to(tree)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
+    return optree.tree_unflatten(structure, leaves)
+
+
+def leaves(tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
+    return flatten(tree, is_leaf=is_leaf)[0]
+
+
+def map(f: Callable[..., Any], tree: Tree, *others: Tree, is_leaf: IsLeaf = None) -> Tree:
+    """Apply ``f`` to each leaf of ``tree`` and to what ``others`` hold in the same place."""
+    values, structure = flatten(tree, is_leaf=is_leaf)
+    columns = [flatten_up_to(structure, other) for other in others]
+    return unflatten(structure, [f(*row) for row in zip(values, *columns, strict=True)])
+
+
+def broadcast(prefix: Tree, tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
+    """One value for each leaf of ``tree``: the leaf of ``prefix`` that stands above it.
+
+    Here ``None`` in ``prefix`` is a value. Raises ``ValueError`` if ``prefix`` is not a prefix.
+    """
+    values, structure = flatten(
+        prefix, is_leaf=lambda x: x is None or (is_leaf is not None and is_leaf(x))
+    )
+    subtrees = flatten_up_to(structure, tree)
+    return [value for value, sub in zip(values, subtrees, strict=True) for _ in leaves(sub)]
+
+
+def paths(tree: Tree, root: str, *, is_leaf: IsLeaf = None) -> list[str]:
+    """Each leaf's name as a user would type it, for error messages.
+
+    >>> paths({"experts": {"up": 0}, "scales": [1]}, "params")
+    ['params["experts"]["up"]', 'params["scales"][0]']
+    """
+    accessors: Sequence[Any] = flatten(tree, is_leaf=is_leaf)[1].accessors()
+    return [accessor.codify(root).replace("'", '"') for accessor in accessors]
