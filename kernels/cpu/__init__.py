@@ -1,0 +1,1 @@
+"""Kernels in C++, built at install and called through a plain C interface."""

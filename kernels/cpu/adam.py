@@ -1,0 +1,36 @@
+"""The optimizer step and the gradients' norm, on as many threads as torch uses."""
+
+from ctypes import c_int64
+from math import prod
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.cpu import library
+from puremoe.kernels.multi_tensor import HOST, Table, dtypes
+from puremoe.kernels.reference.adam import Rule
+
+_CHUNK = 2**16
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # As in csrc/lanes.h.
+
+
+def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
+    hyper, count = hyper.cpu().contiguous(), count.cpu().contiguous()
+    scalars = (hyper.data_ptr(), count.data_ptr(), hyper.shape[-1])
+    recipe = (*scalars, rule.decoupled, rule.bias_correction)
+    _call("update", table, table.cut(_CHUNK), *recipe, *map(_DTYPES.index, dtypes(table.inputs)))
+
+
+def sum_squares(table: Table) -> Tensor:
+    chunks, dtype = table.cut(_CHUNK), table.inputs[0][0].dtype
+    partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=HOST)
+    _call("sum_squares", table, chunks, partial.data_ptr(), _DTYPES.index(dtype))
+    # NumPy's order of summation does not depend on the number of threads.
+    return torch.as_tensor(partial.numpy().sum(-1), device=HOST)
+
+
+def _call(name: str, table: Table, chunks: int, *words: int) -> None:
+    """Every function takes the address of a struct of 8-byte words, which starts with a ``Job``."""
+    work = (table.rows.ctypes.data, len(table.rows), chunks)
+    words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), *words)
+    getattr(library.load(library.best()), f"puremoe_{name}")((c_int64 * len(words))(*words))

@@ -1,0 +1,108 @@
+// Vectors as wide as this build's instruction set, and their conversions to each dtype.
+// Every build rounds alike, so all give the same bits.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "../../gpu/csrc/adam.cuh"
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+
+template <class T> struct VectorOf {
+  typedef T type __attribute__((vector_size(LANES * sizeof(T))));
+};
+template <class T> using Vector = typename VectorOf<T>::type;
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Shorts = Vector<uint16_t>;
+
+template <class To, class From> INLINE Vector<To> convert(From x) {
+  return __builtin_convertvector(x, Vector<To>);
+}
+
+#if defined(__AVX512F__)
+INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+INLINE Floats from_half(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+INLINE Shorts to_half(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Floats root(Floats x) { return _mm512_sqrt_ps(x); }
+#elif defined(__AVX2__)
+INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+INLINE Shorts to_half(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+#else
+INLINE Words widen(Shorts x) { return convert<uint32_t>(x); }
+
+INLINE Floats from_half(Shorts x) {
+  const Words bits = widen(x), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + (112 << 23);  // The exponents' biases differ by 112.
+  const Words subnormal = Words(convert<float>(Vector<int32_t>(magnitude)) * 0x1p-24f);
+  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  return Floats((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+INLINE Shorts to_half(Floats x) {
+  const Words bits = Words(x), magnitude = bits & 0x7fffffff;
+  const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats just above 0.5 are 2^-24 apart, as subnormal halves are: adding it does the rounding.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) & 0x7ff;
+  const Words finite = magnitude < (113 << 23) ? subnormal : normal;
+  const Words infinite_or_nan = 0x7c00 | (Words(x != x) & 0x200);
+  const Words rounded = magnitude < (143 << 23) ? finite : infinite_or_nan;
+  return convert<uint16_t>(rounded | (bits >> 16 & 0x8000));
+}
+#endif
+
+template <class Values> INLINE Values root(Values x) {
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = sqrt(x[lane]);
+  return x;
+}
+
+INLINE Floats from_bfloat(Shorts x) { return Floats(widen(x) << 16); }
+
+INLINE Shorts to_bfloat(Floats x) {
+  const Words bits = Words(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  return convert<uint16_t>((x == x ? nearest_even : bits | 0x400000) >> 16);
+}
+
+// Memory may have any alignment. Lanes from `count` on read as zero, and are not written.
+template <class T> INLINE Vector<T> read(const void* base, i64 i, int count) {
+  Vector<T> x = {};
+  std::memcpy(&x, static_cast<const T*>(base) + i, count * sizeof(T));
+  return x;
+}
+
+template <class T> INLINE void write(void* base, i64 i, int count, Vector<T> x) {
+  std::memcpy(static_cast<T*>(base) + i, &x, count * sizeof(T));
+}
+
+template <class Real> INLINE Vector<Real> load(Dtype dtype, const void* base, i64 i, int count) {
+  if (dtype == FLOAT32) return convert<Real>(read<float>(base, i, count));
+  if (dtype == FLOAT64) return convert<Real>(read<double>(base, i, count));
+  const Shorts x = read<uint16_t>(base, i, count);
+  return convert<Real>(dtype == FLOAT16 ? from_half(x) : from_bfloat(x));
+}
+
+template <class Values> INLINE void store(Dtype dtype, void* base, i64 i, int count, Values x) {
+  const Floats y = convert<float>(x);
+  if (dtype == FLOAT32) write<float>(base, i, count, y);
+  else if (dtype == FLOAT64) write<double>(base, i, count, convert<double>(x));
+  else write<uint16_t>(base, i, count, dtype == FLOAT16 ? to_half(y) : to_bfloat(y));
+}
+
+// The nearest values that a 16-bit dtype can hold.
+template <class Real> INLINE Vector<Real> nearest(Dtype dtype, Vector<Real> x) {
+  const Floats y = convert<float>(x);
+  return convert<Real>(dtype == FLOAT16 ? from_half(to_half(y)) : from_bfloat(to_bfloat(y)));
+}

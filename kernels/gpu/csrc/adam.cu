@@ -1,0 +1,108 @@
+// The optimizer step and the gradients' norm. A block takes one chunk of one leaf.
+// Defines: the four types below; THREADS; CHUNK, a multiple of 4 * THREADS.
+#include "adam.cuh"
+#include "common.cuh"
+
+using Grad = GRAD_TYPE;
+using Param = PARAM_TYPE;
+using State = STATE_TYPE;
+using Real = REAL_TYPE;
+
+constexpr int WIDTH = 4;
+
+template <class T> INLINE u64 misalignment(const T* p) { return u64(p) % sizeof(Pack<T, WIDTH>); }
+
+template <int N, class T> INLINE Pack<T, N> load(const T* p, int i) {
+  return *reinterpret_cast<const Pack<T, N>*>(p + i);
+}
+
+template <int N, class T> INLINE void store(T* p, int i, const Pack<T, N>& values) {
+  *reinterpret_cast<Pack<T, N>*>(p + i) = values;
+}
+
+template <class T> INLINE const T* input(const Chunk& chunk, Column c) {
+  return static_cast<const T*>(chunk.leaf.inputs[c]) + chunk.input_offset(c);
+}
+
+template <class T> INLINE T* output(const Chunk& chunk, Column c) {
+  return static_cast<T*>(chunk.leaf.outputs[c - 1]) + chunk.output_offset();
+}
+
+struct Operands {
+  const Grad* grad;
+  const Param* param;
+  const State *mu, *nu, *residual;
+  Param* new_param;
+  State *new_mu, *new_nu, *new_residual;
+
+  // An absent column's pointer is never followed. It lines up whenever the output does.
+  INLINE explicit Operands(const Chunk& c)
+      : grad(input<Grad>(c, GRAD)), param(input<Param>(c, PARAM)), mu(input<State>(c, MU)),
+        nu(input<State>(c, NU)), residual(input<State>(c, RESIDUAL)),
+        new_param(output<Param>(c, PARAM)), new_mu(output<State>(c, MU)),
+        new_nu(output<State>(c, NU)), new_residual(output<State>(c, RESIDUAL)) {}
+
+  INLINE bool aligned() const {
+    return !(misalignment(grad) | misalignment(param) | misalignment(mu) | misalignment(nu) |
+             misalignment(residual) | misalignment(new_param) | misalignment(new_mu) |
+             misalignment(new_nu) | misalignment(new_residual));
+  }
+
+  template <int N> INLINE void advance(const Step<Real>& step, int i) const {
+    const auto g = load<N>(grad, i);
+    auto p = load<N>(param, i);
+    Pack<State, N> m = {}, v = {}, r = {};
+    if (step.has_mu) m = load<N>(mu, i);
+    if (step.has_nu) v = load<N>(nu, i);
+    if (step.has_residual) r = load<N>(residual, i);
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      Real pk = p.at[k], mk = m.at[k], vk = v.at[k], rk = r.at[k];
+      step.apply(Real(g.at[k]), pk, mk, vk, rk, [](Real x) { return sqrt(x); },
+                 [](Real x) { return Real(Param(x)); });
+      p.at[k] = Param(pk), m.at[k] = State(mk), v.at[k] = State(vk), r.at[k] = State(rk);
+    }
+    store(new_param, i, p);
+    if (step.has_mu) store(new_mu, i, m);
+    if (step.has_nu) store(new_nu, i, v);
+    if (step.has_residual) store(new_residual, i, r);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) update(Work work, Recipe recipe) {
+  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
+  const Step<Real> step(recipe, chunk);
+  const Operands operands(chunk);
+  const int packed = operands.aligned() ? chunk.size / WIDTH * WIDTH : 0;
+#pragma unroll 1
+  for (int i = threadIdx.x * WIDTH; i < packed; i += THREADS * WIDTH)
+    operands.advance<WIDTH>(step, i);
+#pragma unroll 1
+  for (int i = packed + threadIdx.x; i < chunk.size; i += THREADS) operands.advance<1>(step, i);
+}
+
+// In double, so that the result is finite whenever the gradients are. No atomics: bits repeat.
+extern "C" __global__ void __launch_bounds__(THREADS) sum_squares(Work work, double* partial) {
+  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
+  const Grad* grad = input<Grad>(chunk, GRAD);
+  const int packed = misalignment(grad) ? 0 : chunk.size / WIDTH * WIDTH;
+  double sum = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x * WIDTH; i < packed; i += THREADS * WIDTH) {
+    const auto values = load<WIDTH>(grad, i);
+    for (const double g : values.at) sum += g * g;
+  }
+  for (int i = packed + threadIdx.x; i < chunk.size; i += THREADS) {
+    const double g = grad[i];
+    sum += g * g;
+  }
+
+  __shared__ double warps[THREADS / 32];
+  for (int gap = 16; gap; gap /= 2) sum += __shfl_down_sync(ALL_LANES, sum, gap);
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < THREADS / 32; ++warp) sum += warps[warp];
+    partial[blockIdx.x] = sum;
+  }
+}

@@ -1,0 +1,101 @@
+// The optimizer's table and arithmetic. The CPU library compiles this file too.
+#pragma once
+
+#ifdef __CUDACC__
+#define INLINE __device__ __forceinline__
+#else
+#include <math.h>
+#define INLINE inline __attribute__((always_inline))
+#endif
+
+using i64 = long long;
+
+enum Column { GRAD, PARAM, MU, NU, RESIDUAL, COLUMNS };
+
+// A row of the table. A column that the optimizer does without holds null: SGD has no NU.
+struct Leaf {
+  i64 end;      // The number of chunks in this leaf and all before it.
+  i64 size;     // Elements in one member of the batch.
+  i64 setting;  // Which pair of rate and decay it uses.
+  i64 shared;   // Bit c: all members of the batch read the same input in column c.
+  const void* inputs[COLUMNS];
+  void* outputs[COLUMNS - 1];  // No GRAD.
+};
+
+// The work of one call: `chunks` pieces for each member of the batch.
+struct Work {
+  const Leaf* leaves;
+  i64 count, chunks;
+};
+
+struct Recipe {
+  const double* hyper;  // For each member: b1, b2, eps, grad_scale, skip, then the settings.
+  const i64* steps;     // For each member, the steps taken before this one.
+  i64 width, decoupled, bias_correction;
+};
+
+// One piece of one leaf. Offsets count elements.
+struct Chunk {
+  const Leaf& leaf;
+  i64 member, start;
+  int size;
+
+  INLINE bool has(Column c) const { return leaf.inputs[c]; }
+  INLINE i64 output_offset() const { return member * leaf.size + start; }
+  INLINE i64 input_offset(Column c) const { return leaf.shared >> c & 1 ? start : output_offset(); }
+};
+
+INLINE Chunk locate(const Work& work, i64 index, int chunk_size) {
+  const i64 member = index / work.chunks, chunk = index % work.chunks;
+  int low = 0;
+  for (int high = work.count - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (work.leaves[middle].end > chunk) high = middle;
+    else low = middle + 1;
+  }
+  const Leaf& leaf = work.leaves[low];
+  const i64 start = (chunk - (low ? work.leaves[low - 1].end : 0)) * chunk_size;
+  return {leaf, member, start, int(leaf.size - start < chunk_size ? leaf.size - start : chunk_size)};
+}
+
+// The step of one chunk, computed in Real.
+template <class Real> struct Step {
+  Real b1, a1, b2, a2, eps, grad_scale, lr, l2, decay, unbias_mu, unbias_root;
+  bool skip, has_mu, has_nu, has_residual;
+
+  INLINE Step(const Recipe& recipe, const Chunk& chunk)
+      : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)) {
+    const double* hyper = recipe.hyper + chunk.member * recipe.width;
+    const double* setting = hyper + 5 + 2 * chunk.leaf.setting;
+    b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
+    eps = hyper[2], grad_scale = hyper[3], skip = hyper[4] != 0;
+    lr = setting[0];
+    l2 = recipe.decoupled ? 0 : setting[1];
+    decay = recipe.decoupled ? setting[1] : 0;
+    unbias_mu = unbias_root = 1;
+    if (recipe.bias_correction) {
+      // 1 - b^t, in a form that float can hold when b is near 1.
+      const Real t = recipe.steps[chunk.member] + 1;
+      unbias_mu = -1 / expm1(t * log1p(-a1));
+      unbias_root = 1 / sqrt(-expm1(t * log1p(-a2)));
+    }
+  }
+
+  // Values is Real or a vector of them. `round` gives the nearest that a parameter can hold.
+  template <class Values, class Root, class Round>
+  INLINE void apply(Values g, Values& p, Values& m, Values& v, Values& residual, Root root,
+                    Round round) const {
+    if (skip) return;
+    if (has_residual) p += residual;
+    Values direction = g = g * grad_scale + l2 * p;
+    if (has_nu) {
+      m = b1 * m + a1 * g;
+      v = b2 * v + a2 * g * g;
+      direction = m * unbias_mu / (root(v) * unbias_root + eps);
+    } else if (has_mu) {
+      direction = m = b1 * m + g;
+    }
+    p -= lr * (direction + decay * p);
+    if (has_residual) residual = p - round(p);
+  }
+};

@@ -1,0 +1,89 @@
+"""Describe many leaves in one table, so that one call of a kernel serves them all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+HOST = torch.device("cpu")
+
+# ``Leaf`` in gpu/csrc/adam.cuh, which says what the fields mean.
+ROW = np.dtype(
+    [(name, np.int64) for name in ("end", "size", "setting", "shared")]
+    + [("inputs", np.int64, 5), ("outputs", np.int64, 4)]
+)
+
+# Gradients, parameters, two moments and residuals; outputs have no gradients. A column holds
+# tensors of one dtype on one device: one for each leaf, or none at all.
+Columns = Sequence[list[Tensor]]
+
+
+class Table(NamedTuple):
+    """The operands of one kernel call, as tensors and as addresses."""
+
+    inputs: Columns
+    outputs: Columns
+    rows: np.ndarray
+    batch: tuple[int, ...] = ()  # ``(B,)`` if every tensor's first axis runs over a batch.
+    copies: Sequence[Tensor] = ()  # What ``rows`` points at in place of strided inputs.
+
+    def cut(self, chunk: int) -> int:
+        """Number the leaves' pieces of ``chunk`` elements, and count those of one batch member."""
+        self.rows["end"] = ends = ((self.rows["size"] + (chunk - 1)) // chunk).cumsum()
+        return int(ends[-1])
+
+
+def tabulate(inputs: Columns, outputs: Columns = (), *, batched: bool = False) -> Table:
+    """The table of ``inputs`` in any layout, and of contiguous ``outputs``."""
+    grads = inputs[0]
+    rows, copies = np.zeros(len(grads), ROW), []
+    rows["size"] = [g.shape[1:].numel() if batched else g.numel() for g in grads]
+    for i, column in enumerate(inputs):
+        if column and batched:
+            shared = [len(x) > 1 and x.stride(0) == 0 for x in column]
+            rows["shared"] |= np.array(shared) << i
+            column = [x[0] if once else x for x, once in zip(column, shared, strict=True)]
+        if column:
+            copies += (column := list(map(dense, column)))
+            rows["inputs"][:, i] = list(map(Tensor.data_ptr, column))
+    for i, column in enumerate(outputs):
+        if column:
+            rows["outputs"][:, i] = list(map(Tensor.data_ptr, column))
+    return Table(inputs, outputs, rows, (len(grads[0]),) if batched else (), copies)
+
+
+def dtypes(inputs: Columns) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+    """Those of the gradients, the parameters and the state, which is float32 if there is none."""
+    grad, param, *state = (column[0].dtype for column in inputs if column)
+    return grad, param, state[0] if state else torch.float32
+
+
+def dense(x: Tensor) -> Tensor:
+    """``x``, or a copy if its memory is not simply its values in order."""
+    # Autograd's symbolic zeros have no address, and a lazy negation has the wrong sign.
+    if x.is_contiguous() and (x.data_ptr() or not x.numel()) and not x.is_neg():
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def find_overlap(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
+    """Two positions in ``[*written, *read]`` that share memory, at least one of them written.
+
+    Strided views may interleave without touching, so only their first elements are compared.
+    """
+    spans = sorted(
+        (start, start + (x.nbytes if x.is_contiguous() else 1), i)
+        for i, x in enumerate([*written, *read])
+        if (start := x.data_ptr()) and x.numel()
+    )
+    furthest = furthest_written = (0, 0)
+    for start, end, i in spans:
+        reach, other = furthest if i < len(written) else furthest_written
+        if start < reach:
+            return min(other, i), max(other, i)
+        furthest = max(furthest, (end, i))
+        if i < len(written):
+            furthest_written = (end, i)
+    return None

@@ -1,0 +1,170 @@
+"""Check a step's trees, and sort their leaves into groups that one kernel call can serve."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.cpu.survey import survey
+from puremoe.kernels.multi_tensor import Columns, Table, find_overlap
+from puremoe.pure import tree
+from puremoe.pure.optim.recipe import Recipe, difference
+from puremoe.pure.optim.state import (
+    SLOTS,
+    OptimizerState,
+    float_problem,
+    slot_dtype,
+    state_device,
+)
+from puremoe.pure.tree import Structure, Tree
+
+NAMES = ("grads", "params", *(f"state.{slot}" for slot in SLOTS))
+
+
+class Leaves(NamedTuple):
+    """A step's trees side by side: a column for each of ``NAMES``, empty if the tree is ``()``."""
+
+    columns: list[list[Any]]
+    structure: Structure
+
+    def path(self, column: int, leaf: int) -> str:
+        return tree.paths(
+            tree.unflatten(self.structure, range(len(self.columns[0]))), NAMES[column]
+        )[leaf]
+
+
+class Group(NamedTuple):
+    """Leaves that agree in dtypes and devices, with their in-place table if that is known."""
+
+    positions: Sequence[int]
+    columns: Columns
+    table: Table | None = None
+
+
+def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
+    caller = f"{recipe.name}.step"
+    if not isinstance(state, OptimizerState):
+        raise TypeError(f"{caller}: state is a {type(state).__name__}; pass what init returned")
+    for name, x, dtype in (
+        ("count", state.count, torch.int64),
+        ("grad_norm", state.grad_norm, torch.float32),
+    ):
+        if not isinstance(x, Tensor) or x.dtype != dtype or x.ndim:
+            raise ValueError(f"{caller}: state.{name} is {x!r}, but must be a {dtype} scalar")
+    values, structure = tree.flatten(params)
+
+    def column(name: str, other: Tree) -> list[Any]:
+        try:
+            return tree.flatten_up_to(structure, other)
+        except ValueError:
+            raise ValueError(f"{caller}: {difference(other, name, params)}") from None
+
+    slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
+    kept = [[] if _is_nothing(x) else column(name, x) for name, x in slots]
+    return Leaves([column("grads", grads), values, *kept], structure)
+
+
+def group(recipe: Recipe, leaves: Leaves) -> list[Group]:
+    """The groups of any tensors, those of a transform or a compiler included."""
+    kinds: dict[Any, list[int]] = {}
+    for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
+        _check_leaf(recipe, leaves, i)
+        kinds.setdefault((g.dtype, p.dtype, p.device), []).append(i)
+    return [Group(positions, _select(leaves, positions)) for positions in kinds.values()]
+
+
+def group_quickly(recipe: Recipe, leaves: Leaves) -> list[Group] | None:
+    """The groups of a donated step, or ``None`` unless every leaf is ordinary and safe to write."""
+    if not leaves.columns[0] or (found := survey(leaves.columns)) is None:
+        return None
+    rows, kinds = found
+    count, groups = kinds.max() + 1, []
+    for kind in range(count):
+        positions = range(len(rows)) if count == 1 else (kinds == kind).nonzero()[0].tolist()
+        _check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
+        columns = _select(leaves, positions)
+        table = Table(columns, columns[1:], rows if count == 1 else rows[positions])
+        groups.append(Group(positions, columns, table))
+    return groups
+
+
+def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:
+    """Raise if writing one leaf would change another, itself or a gradient."""
+    places = [
+        (c, i)
+        for c in (1, 2, 3, 4, 0)
+        for i, x in enumerate(leaves.columns[c])
+        if isinstance(x, Tensor)
+    ]
+    tensors = [leaves.columns[c][i] for c, i in places]
+    count = len(tensors) - len(leaves.columns[0])
+    for place, x in zip(places, tensors[:count], strict=False):
+        if not x.is_contiguous() and any(
+            size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)
+        ):
+            raise ValueError(
+                f"{recipe.name}.step: {leaves.path(*place)} is a broadcast view, so it cannot be "
+                "donated. Clone it, or pass donate=False."
+            )
+    find = find_overlap if has_memory else _find_repeat
+    if pair := find(tensors[:count], tensors[count:]):
+        first, second = (leaves.path(*places[i]) for i in pair)
+        raise ValueError(
+            f"{recipe.name}.step: {first} and {second} share memory, so they cannot be donated. "
+            "Keep a tied weight in the tree once, clone one of them, or pass donate=False."
+        )
+
+
+def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
+    seen: dict[int, int] = {}
+    for i, x in enumerate([*written, *read]):
+        if id(x) in seen:
+            return seen[id(x)], i
+        if i < len(written):
+            seen[id(x)] = i
+    return None
+
+
+def _check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
+    row = [column[i] if column else () for column in leaves.columns]
+    for c, problem in _problems(recipe, row):
+        if problem:
+            text = problem.replace("<param>", leaves.path(1, i))
+            remedy = ". Make the state with this optimizer's init" if c > 1 else ""
+            raise ValueError(f"{recipe.name}.step: {leaves.path(c, i)} {text}{remedy}")
+
+
+def _problems(recipe: Recipe, row: list[Any]) -> Iterable[tuple[int, str | None]]:
+    """Each column's complaint, if any. One is worked out only if those before it had none."""
+    g, p, *kept = row
+    yield 1, float_problem(p)
+    yield 0, float_problem(g) or _mismatch(g, p, p.device)
+    for c, (slot, x) in enumerate(zip(SLOTS, kept, strict=True), 2):
+        dtype = slot_dtype(recipe, slot, p)
+        if dtype is None:
+            yield c, None if _is_nothing(x) else "is not used, so it must be ()"
+        else:
+            yield c, float_problem(x) or _mismatch(x, p, state_device(recipe, p))
+            yield c, None if x.dtype == dtype else f"has dtype {x.dtype}, but must have {dtype}"
+
+
+def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
+    if x.shape != p.shape:
+        return f"has shape {list(x.shape)}, but <param> has shape {list(p.shape)}"
+    if x.device != device:
+        return f"is on {x.device}, but <param> needs it on {device}"
+    return None
+
+
+def _select(leaves: Leaves, positions: Sequence[int]) -> Columns:
+    def pick(column: list[Any]) -> list[Tensor]:
+        if not column or _is_nothing(column[positions[0]]):
+            return []
+        return column if len(positions) == len(column) else [column[i] for i in positions]
+
+    return [pick(column) for column in leaves.columns]
+
+
+def _is_nothing(x: Any) -> bool:
+    return isinstance(x, tuple) and not x

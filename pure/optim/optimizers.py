@@ -1,0 +1,135 @@
+"""Adam, AdamW and SGD."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from puremoe.pure.optim.recipe import Recipe, Scalar, Schedule, check_recipe
+from puremoe.pure.optim.state import OptimizerState, init
+from puremoe.pure.optim.step import step
+from puremoe.pure.tree import Tree
+
+
+class Step(Protocol):
+    def __call__(
+        self,
+        params: Tree,
+        grads: Tree,
+        state: OptimizerState,
+        *,
+        donate: bool = False,
+        loss_scale: Scalar | None = None,
+        grad_norm: Tensor | None = None,
+    ) -> tuple[Tree, OptimizerState]: ...
+
+
+class Optimizer(NamedTuple):
+    """Two pure functions.
+
+    Attributes:
+        init: ``init(params)`` gives the first state.
+        step: ``step(params, grads, state)`` gives the next ``(params, state)``. Its keywords:
+
+            - ``donate``: overwrite ``params`` and ``state``, return them and record no history.
+              Under a transform this is ignored, so always use the results.
+            - ``loss_scale``: what the loss was multiplied by. The gradients are divided by it,
+              and the step is skipped if any is infinite or NaN.
+            - ``grad_norm``: the norm to clip and skip by, in place of ``global_norm(grads)``.
+              It is for a rank that holds only a part of the gradients.
+    """
+
+    init: Callable[[Tree], OptimizerState]
+    step: Step
+
+
+def adamw(
+    lr: Scalar | Schedule | Tree,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.01,
+    state_dtype: torch.dtype | None = None,
+    bias_correction: bool = True,
+    decay_mask: Tree | Callable[[Tree], Tree] = None,
+    max_grad_norm: Scalar | None = None,
+    skip_nonfinite: bool = False,
+    offload: bool = False,
+) -> Optimizer:
+    """Adam with decoupled weight decay. Any number here may be a scalar tensor.
+
+    Args:
+        lr: The learning rate; a schedule, which maps the number of steps taken to a rate; or a
+            tree of either, with the structure of the parameters or of their top levels.
+        b1: The share of the gradients' running mean that each step keeps.
+        b2: The same for their squares.
+        eps: Added to the root of the mean square.
+        weight_decay: Each step takes ``lr * weight_decay`` of a parameter away.
+        state_dtype: The moments' dtype; by default the parameter's, but at least float32.
+            Unless it has 16 bits, a 16-bit parameter also keeps what rounding took from it.
+        bias_correction: Make up for the moments' start at zero.
+        decay_mask: Which leaves decay: a tree of bools shaped as for ``lr``, or a function that
+            makes one from the parameters. By default all do.
+        max_grad_norm: Clip the gradients to this global norm.
+        skip_nonfinite: Skip a step in which any gradient is infinite or NaN.
+        offload: Keep the state of GPU parameters in pinned host memory, and update it there.
+
+    >>> optimizer, params = adamw(0.1, weight_decay=0.0), {"w": torch.ones(2)}
+    >>> optimizer.step(params, {"w": torch.tensor([5.0, -5.0])}, optimizer.init(params))[0]
+    {'w': tensor([0.9000, 1.1000])}
+    """
+    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
+    return _optimizer(Recipe("adamw", lr, weight_decay, *options, b1, b2, eps, bias_correction))
+
+
+def adam(
+    lr: Scalar | Schedule | Tree,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    state_dtype: torch.dtype | None = None,
+    bias_correction: bool = True,
+    decay_mask: Tree | Callable[[Tree], Tree] = None,
+    max_grad_norm: Scalar | None = None,
+    skip_nonfinite: bool = False,
+    offload: bool = False,
+) -> Optimizer:
+    """Adam with L2 decay: ``weight_decay`` times a parameter is added to its clipped gradient.
+
+    The other arguments are those of ``adamw``.
+    """
+    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
+    return _optimizer(Recipe("adam", lr, weight_decay, *options, b1, b2, eps, bias_correction))
+
+
+def sgd(
+    lr: Scalar | Schedule | Tree,
+    *,
+    momentum: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+    state_dtype: torch.dtype | None = None,
+    decay_mask: Tree | Callable[[Tree], Tree] = None,
+    max_grad_norm: Scalar | None = None,
+    skip_nonfinite: bool = False,
+    offload: bool = False,
+) -> Optimizer:
+    """Gradient descent with L2 decay: ``mu = momentum * mu + g``, then ``p = p - lr * mu``.
+
+    If ``momentum`` is the number 0, no ``mu`` is kept. The other arguments are those of ``adamw``.
+
+    >>> optimizer, w = sgd(0.1), torch.ones(2)
+    >>> optimizer.step(w, torch.tensor([5.0, -5.0]), optimizer.init(w))[0]
+    tensor([0.5000, 1.5000])
+    """
+    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
+    return _optimizer(Recipe("sgd", lr, weight_decay, *options, momentum))
+
+
+def _optimizer(recipe: Recipe) -> Optimizer:
+    check_recipe(recipe)
+    return Optimizer(partial(init, recipe), partial(step, recipe))

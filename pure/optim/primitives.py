@@ -1,0 +1,64 @@
+"""The fused update and the fused sum of squares.
+
+Under ``vmap`` each stays one kernel call. Where a derivative is wanted, the same arithmetic runs
+in plain torch, which every transform can differentiate to any order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels import adam
+from puremoe.kernels.multi_tensor import tabulate
+from puremoe.kernels.reference.adam import Rule, summed_squares, updated
+from puremoe.pure.primitive import batch_at, primitive
+
+
+def _fold(xs: Sequence[Tensor], dims: Any, size: int, is_batched: bool) -> list[Tensor]:
+    """Put vmap's axis first, merged with the batch axis of an inner vmap if there is one."""
+    moved = [batch_at(x, dim, size) for x, dim in zip(xs, dims, strict=True)]
+    return [x.flatten(0, 1) for x in moved] if is_batched else moved
+
+
+def _operands(args: Sequence[Any]) -> tuple[Any, Tensor, Tensor, Rule]:
+    return args[:5], args[5], args[6], Rule(*args[7:])
+
+
+def _update_unfused(*args: Any) -> list[Tensor]:
+    return [x for column in zip(*updated(*_operands(args)), strict=True) for x in column]
+
+
+def _update_batch(size: int, dims: Any, *args: Any) -> tuple[list[Tensor], int]:
+    inner = batch_at(args[6], dims[6], size).shape[1:]
+    columns = [_fold(*pair, size, bool(inner)) for pair in zip(args[:5], dims[:5], strict=True)]
+    results = update(*columns, *_fold(args[5:7], dims[5:7], size, bool(inner)), *args[7:])
+    return [x.unflatten(0, (size, *inner)) for x in results] if inner else results, 0
+
+
+# The results are the columns from ``params`` on, end to end. ``count`` is a scalar, or has the
+# one batch axis that every other tensor then starts with.
+update = primitive(
+    "optimizer_update(Tensor[] grads, Tensor[] params, Tensor[] mu, Tensor[] nu, "
+    "Tensor[] residual, Tensor hyper, Tensor count, int[] settings, bool decoupled, "
+    "bool bias_correction) -> Tensor[]",
+    kernel=lambda *args: adam.update(*_operands(args)),
+    fake=lambda *args: [x.new_empty(x.shape) for column in args[1:5] for x in column],
+    batch=_update_batch,
+    unfused=_update_unfused,
+)
+
+
+def _sum_squares_batch(size: int, dims: Any, grads: list[Tensor], axes: int) -> tuple[Tensor, int]:
+    shape = batch_at(grads[0], dims[0][0], size).shape[: 1 + axes]
+    return sum_squares(_fold(grads, dims[0], size, axes > 0), 1).view(shape), 0
+
+
+sum_squares = primitive(
+    "sum_squares(Tensor[] grads, int batch_axes) -> Tensor",
+    kernel=lambda grads, axes: adam.sum_squares(tabulate([grads], batched=axes > 0)),
+    fake=lambda grads, axes: grads[0].new_empty(grads[0].shape[:axes], dtype=torch.float64),
+    batch=_sum_squares_batch,
+    unfused=summed_squares,
+)

@@ -1,0 +1,154 @@
+"""An optimizer's hyperparameters: their checks, and the vector in which a kernel gets them."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.multi_tensor import HOST
+from puremoe.pure import tree
+from puremoe.pure.tree import Tree
+
+Scalar = float | Tensor
+Schedule = Callable[[Tensor], Scalar]
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Recipe(NamedTuple):
+    """The arguments of ``adam``, ``adamw`` or ``sgd``. Momentum goes by the name of ``b1``."""
+
+    name: str
+    lr: Tree
+    weight_decay: Scalar
+    state_dtype: torch.dtype | None
+    decay_mask: Tree
+    max_grad_norm: Scalar | None
+    skip_nonfinite: bool
+    offload: bool
+    b1: Scalar
+    b2: Scalar = 0.0
+    eps: Scalar = 0.0
+    bias_correction: bool = False
+
+
+def moments(recipe: Recipe) -> int:
+    """How many running means are kept."""
+    if recipe.name != "sgd":
+        return 2
+    return 1 if isinstance(recipe.b1, Tensor) or recipe.b1 != 0 else 0
+
+
+def check_recipe(recipe: Recipe) -> None:
+    name = recipe.name
+    rates = tree.leaves(recipe.lr, is_leaf=_is_none)
+    for i, rate in enumerate(rates):
+        if not callable(rate) and scalar_problem(rate):
+            check_scalar(name, tree.paths(recipe.lr, "lr", is_leaf=_is_none)[i], rate)
+    check_scalar(name, "momentum" if name == "sgd" else "b1", recipe.b1, below=1)
+    check_scalar(name, "b2", recipe.b2, below=1)
+    check_scalar(name, "eps", recipe.eps)
+    check_scalar(name, "weight_decay", recipe.weight_decay)
+    if recipe.max_grad_norm is not None:
+        check_scalar(name, "max_grad_norm", recipe.max_grad_norm, below=None)
+    if recipe.state_dtype is not None and recipe.state_dtype not in FLOATS:
+        raise TypeError(f"{name}: state_dtype is {recipe.state_dtype}; use None or one of {FLOATS}")
+
+
+def scalar_problem(value: Any, *, below: float | None = math.inf) -> str | None:
+    """What is wrong with a hyperparameter. A tensor's value is never read, which would wait."""
+    if isinstance(value, Tensor):
+        return f"has shape {list(value.shape)}, but must be a scalar" if value.ndim else None
+    if not isinstance(value, (int, float, Real)):
+        return f"is {value!r}, but must be a number or a scalar tensor"
+    if not (value >= 0 and (below is None or value < below)):  # type: ignore[operator]
+        limit = {None: "", math.inf: " and finite"}.get(below, f" and below {below}")
+        return f"is {value}, but must be at least 0{limit}"
+    return None
+
+
+def check_scalar(caller: str, name: str, value: Any, *, below: float | None = math.inf) -> None:
+    if problem := scalar_problem(value, below=below):
+        raise ValueError(f"{caller}: {name} {problem}")
+
+
+def settings(recipe: Recipe, params: Tree, count: Tensor) -> tuple[list[Scalar], list[int]]:
+    """Pairs of rate and decay, end to end; and each leaf's pair, unless there is only one."""
+    rates, structure = tree.flatten(recipe.lr)
+    # A schedule that many leaves share is evaluated once.
+    schedules: list[Schedule] = []
+    values: list[Scalar] = []
+    for i, rate in enumerate(rates):
+        if callable(rate):
+            if rate not in schedules:
+                schedules.append(rate)
+                values.append(rate(count))
+                check_scalar(f"{recipe.name}.step", "the schedule's result", values[-1])
+            rates[i] = values[schedules.index(rate)]
+    if recipe.decay_mask is None and structure.is_leaf():
+        return [rates[0], recipe.weight_decay], []
+
+    numbered = tree.unflatten(structure, range(len(rates)))
+    chosen = _per_leaf(recipe, "lr", numbered, params)
+    if recipe.decay_mask is None:
+        return [x for rate in rates for x in (rate, recipe.weight_decay)], chosen
+    mask = recipe.decay_mask(params) if callable(recipe.decay_mask) else recipe.decay_mask
+    decays = _per_leaf(recipe, "decay_mask", mask, params)
+    for i, decay in enumerate(decays):
+        if not isinstance(decay, bool):
+            raise TypeError(
+                f"{recipe.name}.step: decay_mask gives {decay!r} for "
+                f"{tree.paths(params, 'params')[i]}, but must give True or False"
+            )
+    pairs = [x for rate in rates for x in (rate, 0.0, rate, recipe.weight_decay)]
+    return pairs, [2 * i + int(decay) for i, decay in zip(chosen, decays, strict=True)]
+
+
+def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
+    """A float64 vector, on ``device`` unless the tensors among ``values`` agree on another."""
+    devices = {x.device for x in values if isinstance(x, Tensor)}
+    if not devices:
+        return torch.tensor(values, dtype=torch.float64, device=HOST)
+    device = devices.pop() if len(devices) == 1 else device
+    # Numbers are filled in where they are needed: a copy from the host would wait for the device.
+    numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))
+    filled = {x: torch.full((), float(x), dtype=torch.float64, device=device) for x in numbers}
+    return torch.stack(
+        [x.to(device, torch.float64) if isinstance(x, Tensor) else filled[x] for x in values]
+    )
+
+
+def _per_leaf(recipe: Recipe, name: str, prefix: Tree, params: Tree) -> list[Any]:
+    values, structure = tree.flatten(prefix)
+    try:
+        below = tree.flatten_up_to(structure, params)
+    except ValueError:
+        raise ValueError(
+            f"{recipe.name}.step: {name} must have the structure of params, or of its top levels, "
+            f"but {difference(prefix, name, params, prefix=True)}"
+        ) from None
+    sizes = [1 if isinstance(x, Tensor) else len(tree.leaves(x)) for x in below]
+    return [value for value, size in zip(values, sizes, strict=True) for _ in range(size)]
+
+
+def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) -> str:
+    """Where ``other``, which does not match ``params``, first departs from it."""
+    ours, theirs = tree.paths(params, ""), tree.paths(other, "")
+
+    def match(our: str, their: str) -> bool:
+        return our == their or (prefix and our.startswith((their + "[", their + ".")))
+
+    for our in ours:
+        if our not in theirs and not any(match(our, their) for their in theirs):
+            return f"{name} has nothing for params{our}"
+    for their in theirs:
+        if their not in ours and not any(match(our, their) for our in ours):
+            return f"params has nothing for {name}{their}"
+    return f"{name} is {tree.flatten(other)[1]} and params is {tree.flatten(params)[1]}"
+
+
+def _is_none(x: Any) -> bool:
+    return x is None

@@ -1,0 +1,75 @@
+"""What an optimizer remembers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.multi_tensor import HOST
+from puremoe.pure import tree
+from puremoe.pure.optim.recipe import FLOATS, Recipe, moments
+from puremoe.pure.tree import Tree
+
+SLOTS = ("mu", "nu", "residual")
+
+
+class OptimizerState(NamedTuple):
+    """A pytree of tensors. ``()`` stands for a tree or a leaf that is not needed.
+
+    Attributes:
+        count: The steps taken, an int64 scalar. A skipped step does not count.
+        mu: Like the parameters: the gradients' running mean, or SGD's momentum.
+        nu: Like the parameters: the running mean of the gradients' squares.
+        residual: For each 16-bit parameter, what rounding took from it.
+        grad_norm: The last gradients' norm, unscaled and before clipping; zero if none was taken.
+    """
+
+    count: Tensor  # type: ignore[assignment]
+    mu: Tree
+    nu: Tree
+    residual: Tree
+    grad_norm: Tensor
+
+
+def init(recipe: Recipe, params: Tree) -> OptimizerState:
+    leaves, structure = tree.flatten(params)
+    for i, p in enumerate(leaves):
+        if problem := float_problem(p):
+            raise TypeError(f"{recipe.name}.init: {tree.paths(params, 'params')[i]} {problem}")
+
+    def zeros(p: Tensor, dtype: torch.dtype) -> Tensor:
+        device, layout = state_device(recipe, p), torch.contiguous_format
+        x = torch.zeros_like(p, dtype=dtype, device=device, memory_format=layout)
+        return x if device == p.device else x.pin_memory()
+
+    def slot(name: str) -> Tree:
+        dtypes = [slot_dtype(recipe, name, p) for p in leaves]
+        values = [() if d is None else zeros(p, d) for p, d in zip(leaves, dtypes, strict=True)]
+        return tree.unflatten(structure, values) if any(d is not None for d in dtypes) else ()
+
+    first = leaves[0] if leaves else torch.zeros(())
+    count, norm = (first.new_zeros((), dtype=dtype) for dtype in (torch.int64, torch.float32))
+    return OptimizerState(count, slot("mu"), slot("nu"), slot("residual"), norm)
+
+
+def slot_dtype(recipe: Recipe, slot: str, p: Tensor) -> torch.dtype | None:
+    """The dtype in which ``slot`` is kept for the parameter ``p``, or ``None`` if it is not."""
+    dtype = recipe.state_dtype or torch.promote_types(p.dtype, torch.float32)
+    if slot == "residual":
+        return dtype if p.dtype in FLOATS[:2] and dtype in FLOATS[2:] else None
+    return dtype if SLOTS.index(slot) < moments(recipe) else None
+
+
+def state_device(recipe: Recipe, p: Tensor) -> torch.device:
+    return HOST if recipe.offload else p.device
+
+
+def float_problem(x: Any) -> str | None:
+    """Why ``x`` can be neither a parameter nor a gradient."""
+    if not isinstance(x, Tensor):
+        return f"is {x!r:.60}, but must be a tensor"
+    if x.dtype not in FLOATS:
+        return f"has dtype {x.dtype}, but must be float16, bfloat16, float32 or float64"
+    if x.layout != torch.strided:
+        return f"has layout {x.layout}, but must be dense: call to_dense()"
+    return None
