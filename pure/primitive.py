@@ -191,7 +191,7 @@ def _autograd_node(name: str, op: Rule, forward: Any, vjp: Any, jvp: Any) -> Any
             primals = [x if x is None else internals.primal(x) for x in ctx.saved_tensors]
             return jvp(tangents, *_merge(primals, ctx.static_args))
 
-    methods = {"forward": run_forward, "backward": run_backward, "jvp": run_jvp}
+    methods: dict[str, Rule] = {"forward": run_forward, "backward": run_backward, "jvp": run_jvp}
     return type(
         name.title().replace("_", ""),
         (internals.SingleLevelFunction,),

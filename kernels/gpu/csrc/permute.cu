@@ -1,0 +1,92 @@
+// Moving values between tokens and rows. T is their type, and PACK how many move in one access.
+// Every output has one writer, so there are no atomics, and every index is checked before use.
+#include "common.cuh"
+
+using Piece = Pack<T, PACK>;
+
+struct Layout {
+  const int* targets;  // [batches][tokens][choices]
+  const int* sources;  // [batches][rows]
+  i64 batches, tokens, choices, rows, pieces;
+
+  // The row of an assignment, both numbered across batches; -1 if it was dropped.
+  __device__ i64 target(i64 batch, i64 assignment) const {
+    const int row = targets[assignment];
+    return row >= 0 && row < rows ? batch * rows + row : -1;
+  }
+};
+
+// A warp to a row.
+extern "C" __global__ void gather(Layout at, const Piece* __restrict__ x, const Wide<T>* scale,
+                                  Piece* __restrict__ rows) {
+  const i64 row = thread_index() / 32;
+  if (row >= at.batches * at.rows) return;
+  const i64 assignments = at.tokens * at.choices, source = at.sources[row];
+  const bool live = source >= 0 && source < assignments;
+  const i64 assignment = row / at.rows * assignments + source;
+  const i64 token = live ? assignment / at.choices : 0;
+  const Wide<T> factor = live && scale ? scale[assignment] : 1;
+#pragma unroll 4
+  for (i64 i = threadIdx.x % 32; i < at.pieces; i += 32) {
+    Piece piece = {};
+    if (live) piece = x[token * at.pieces + i];
+    if (scale)
+      for (int j = 0; j < PACK; ++j) piece.at[j] = T(factor * piece.at[j]);
+    rows[row * at.pieces + i] = piece;
+  }
+}
+
+// A thread to a piece of a token.
+extern "C" __global__ void combine(Layout at, const Piece* __restrict__ rows, const Wide<T>* scale,
+                                   Piece* __restrict__ y) {
+  const i64 index = thread_index(), token = index / at.pieces, i = index - token * at.pieces;
+  if (token >= at.batches * at.tokens) return;
+  const i64 batch = at.batches > 1 ? token / at.tokens : 0;
+  Wide<T> sum[PACK] = {};
+  constexpr int IN_FLIGHT = 4;
+  for (int first = 0; first < at.choices; first += IN_FLIGHT) {
+    Piece pieces[IN_FLIGHT] = {};
+    Wide<T> factors[IN_FLIGHT] = {};
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; ++k) {
+      const i64 assignment = token * at.choices + first + k;
+      const i64 row = first + k < at.choices ? at.target(batch, assignment) : -1;
+      if (row < 0) continue;
+      pieces[k] = rows[row * at.pieces + i];
+      factors[k] = scale ? scale[assignment] : 1;
+    }
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; ++k)
+      for (int j = 0; j < PACK; ++j) sum[j] += factors[k] * pieces[k].at[j];
+  }
+  Piece piece;
+  for (int j = 0; j < PACK; ++j) piece.at[j] = T(sum[j]);
+  y[index] = piece;
+}
+
+// A warp to an assignment.
+extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows, Wide<T>* dots) {
+  const i64 assignment = thread_index() / 32;
+  if (assignment >= at.batches * at.tokens * at.choices) return;
+  const i64 token = assignment / at.choices, row = at.target(token / at.tokens, assignment);
+  Wide<T> sum = 0;
+  for (i64 i = threadIdx.x % 32; row >= 0 && i < at.pieces; i += 32) {
+    const Piece a = x[token * at.pieces + i], b = rows[row * at.pieces + i];
+    for (int j = 0; j < PACK; ++j) sum += Wide<T>(a.at[j]) * b.at[j];
+  }
+  for (int distance = 16; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  if (threadIdx.x % 32 == 0) dots[assignment] = sum;
+}
+
+// A warp to a row. Rows past the last group become zero, or NaN if the group sizes were invalid.
+extern "C" __global__ void fill_spare(const int* offsets, Piece* out, i64 batches, i64 groups,
+                                      i64 rows, i64 pieces) {
+  const i64 row = thread_index() / 32;
+  if (row >= batches * rows) return;
+  const int used = offsets[row / rows * (groups + 1) + groups];
+  if (row % rows < used) return;
+  Piece piece;
+  for (int j = 0; j < PACK; ++j) piece.at[j] = T(used < 0 ? __int_as_float(0x7fc00000) : 0.0f);
+  for (i64 i = threadIdx.x % 32; i < pieces; i += 32) out[row * pieces + i] = piece;
+}

@@ -1,0 +1,1 @@
+"""The Triton kernels behind the grouped matrix products."""

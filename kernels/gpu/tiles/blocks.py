@@ -1,0 +1,74 @@
+"""Loading, multiplying and storing blocks. Every address is computed in 64 bits.
+
+An operand is a pointer, or a descriptor for Hopper's copy engine if its stride is ``None``.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+@triton.jit
+def load(x: tensor, stride: int, rows: tensor, live: tensor, columns: tensor, width: int) -> tensor:
+    pointers = x + rows.to(tl.int64)[:, None] * stride + columns[None, :]
+    return tl.load(pointers, live[:, None] & (columns < width)[None, :], other=0.0)
+
+
+@triton.jit
+def store(
+    x: tensor, stride: int, rows: tensor, live: tensor, columns: tensor, width: int, block: tensor
+) -> None:
+    pointers = x + rows.to(tl.int64)[:, None] * stride + columns[None, :]
+    tl.store(pointers, block.to(x.dtype.element_ty), live[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
+def load_weight(
+    weight: tensor,
+    strides: tuple[int, ...],
+    at: tuple[tensor, ...],
+    width: int,
+    depth: int,
+    N: constexpr,
+    K: constexpr,
+    TRANSPOSED: constexpr,
+) -> tensor:
+    """``weight[stack, expert, n : n + N, k : k + K].T``, for ``at = (stack, expert, n, k)``."""
+    stack, expert, n, k = at
+    if strides is None:
+        if TRANSPOSED:
+            block = weight.load([stack, expert, k, n]).reshape(K, N)
+        else:
+            block = weight.load([stack, expert, n, k]).reshape(N, K).T
+    else:
+        outs, ins = n + tl.arange(0, N), k + tl.arange(0, K)
+        matrix = weight + stack.to(tl.int64) * strides[0] + expert.to(tl.int64) * strides[1]
+        places = outs.to(tl.int64)[None, :] * strides[2] + ins.to(tl.int64)[:, None] * strides[3]
+        block = tl.load(
+            matrix + places, (outs < width)[None, :] & (ins < depth)[:, None], other=0.0
+        )
+    return block
+
+
+@triton.jit
+def accumulator(out: tensor, M: constexpr, N: constexpr) -> tensor:
+    return tl.zeros((M, N), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def multiply_add(a: tensor, b: tensor, total: tensor, PRECISION: constexpr) -> tensor:
+    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def halves(block: tensor) -> tuple[tensor, tensor]:
+    """The left and right columns. Finishing them in turn halves the registers in use."""
+    return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def token_of(
+    sources: tensor, row: tensor, live: tensor, batch: tensor, tokens: int, choices: int
+) -> tensor:
+    """The token that each row was dispatched from, numbered across batches."""
+    return batch * tokens + tl.load(sources + row, live, other=0) // choices

@@ -1,0 +1,26 @@
+"""The twins of ``activations.CURVES``."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+@triton.jit
+def value_and_slope(x: tensor, CURVE: constexpr) -> tuple[tensor, tensor]:
+    if CURVE == "silu":
+        sigmoid = 1 / (1 + tl.exp(-x))
+        value = x * sigmoid
+        slope = sigmoid * (1 + x - value)
+    elif CURVE == "gelu":
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value = x * cdf
+        slope = cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+    elif CURVE == "relu":
+        value = tl.where(x < 0, 0, x)  # Unlike a maximum, this keeps NaN.
+        slope = (x > 0).to(x.dtype)
+    else:
+        tl.static_assert(CURVE == "relu2")
+        positive = tl.where(x < 0, 0, x)
+        value = positive * positive
+        slope = 2 * positive
+    return value, slope

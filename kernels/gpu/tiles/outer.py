@@ -1,0 +1,86 @@
+"""The weight gradient. One program sums all of a tile's rows in order, so the bits repeat."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+from triton.tools.ragged_tma import load_ragged
+
+from puremoe.kernels.gpu.tiles.blocks import (
+    accumulator,
+    halves,
+    load,
+    multiply_add,
+    store,
+    token_of,
+)
+from puremoe.kernels.gpu.tiles.schedule import group_rows, in_bands
+
+
+@triton.jit(do_not_specialize=["experts", "summed", "rows", "tokens"])
+def outer(
+    offsets: tensor,
+    experts: int,
+    summed: int,
+    rows: int,
+    a: tensor,
+    a_stride: int,
+    a_sources: tensor,
+    height: int,
+    b: tensor,
+    b_stride: int,
+    b_sources: tensor,
+    width: int,
+    tokens: int,
+    choices: int,
+    out: tensor,
+    PRECISION: constexpr,
+    M: constexpr,
+    N: constexpr,
+    K: constexpr,
+) -> None:
+    """``out[e] = a[rows of e].T @ b[rows of e]``, over ``summed`` consecutive batches.
+
+    An operand with sources holds tokens, and its rows are gathered from them.
+    """
+    down, across = tl.cdiv(height, M), tl.cdiv(width, N)
+    matrix = tl.program_id(0) // (down * across)
+    row, column = in_bands(tl.program_id(0) % (down * across), down, across)
+    m, n = row * M, column * N
+    total = accumulator(out, M, N)
+    for i in range(summed):
+        batch = matrix // experts * summed + i
+        start, end = group_rows(offsets, batch * experts + matrix % experts, experts, rows)
+        for k in range(0, end - start, K):
+            span = start, end, k, batch, tokens, choices
+            left = _rows(a, a_stride, a_sources, span, m, height, K, M)
+            right = _rows(b, b_stride, b_sources, span, n, width, K, N)
+            total = multiply_add(left.T, right, total, PRECISION)
+    out += matrix.to(tl.int64) * height * width
+    outs, ins = m + tl.arange(0, M), n + tl.arange(0, N // 2)
+    first, second = halves(total)
+    store(out, width, outs, outs < height, ins, width, first)
+    store(out, width, outs, outs < height, ins + N // 2, width, second)
+
+
+@triton.jit
+def _rows(
+    x: tensor,
+    stride: int,
+    sources: tensor,
+    span: tuple[tensor, ...],
+    column: tensor,
+    width: int,
+    K: constexpr,
+    N: constexpr,
+) -> tensor:
+    """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN."""
+    start, end, k, batch, tokens, choices = span
+    if stride is None:
+        block = load_ragged(x, start, end - start, [k, column])
+    else:
+        rows = start + k + tl.arange(0, K)
+        live = rows < end
+        if sources is not None:
+            rows = token_of(sources, rows, live, batch, tokens, choices)
+        block = load(x, stride, rows, live, column + tl.arange(0, N), width)
+    return block

@@ -1,0 +1,57 @@
+"""Choosing experts, and sorting the choices into rows. Leading axes are batches."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def top_k(scores: Tensor, k: int) -> Tensor:
+    """The indices of the ``k`` best scores. Ties go to the lowest, and NaN ranks as -inf."""
+    ranked = scores.nan_to_num(-math.inf, math.inf, -math.inf)
+    return ranked.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
+
+
+def sort(
+    experts: Tensor, kept: Tensor, num_experts: int, num_rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each kept assignment a row: by expert, then by choice, then by token.
+
+    Returns:
+        ``targets [T, K]``, each assignment's row or -1; ``sources [R]``, each row's assignment
+        ``t * K + k`` or -1; and ``offsets [E + 1]``, where each expert's rows start.
+    """
+    *batch, tokens, choices = experts.shape
+    known = (experts >= 0) & (experts < num_experts)
+    if experts.is_cpu and (kept & ~known).any():
+        raise ValueError(
+            f"plan: routing.experts holds {int(experts[kept & ~known][0])}, but there are "
+            f"{num_experts} experts; set routing.kept to False where a choice is to be skipped"
+        )
+    queues, order = torch.where(kept & known, experts, num_experts).mT.flatten(-2).sort(stable=True)
+    bounds = torch.arange(num_experts + 1, device=experts.device).repeat(*batch, 1)
+    offsets = torch.searchsorted(queues.contiguous(), bounds).clamp(max=num_rows)
+    rows = torch.arange(tokens * choices, device=experts.device)
+    live = rows < offsets[..., -1:]
+    sources = order % max(tokens, 1) * choices + order // max(tokens, 1)
+    targets = order.new_empty(order.shape).scatter_(-1, sources, torch.where(live, rows, -1))
+    sources = F.pad(torch.where(live, sources, -1), (0, num_rows - len(rows)), value=-1)
+    return targets.view(experts.shape).int(), sources.int().contiguous(), offsets.int()
+
+
+def offsets(sizes: Tensor, num_rows: int) -> Tensor:
+    """Where each group starts.
+
+    Sizes that do not fit raise on the CPU. Elsewhere looking would stall the host, so they give
+    offsets of -1, which the products answer with NaN.
+    """
+    starts = F.pad(sizes.cumsum(-1), (1, 0))
+    fits = ((sizes >= 0) & (sizes <= num_rows) & (starts[..., 1:] <= num_rows)).all(-1, True)
+    if sizes.is_cpu and not fits.all():
+        bad = sizes[~fits[..., 0]][0].tolist()
+        raise ValueError(
+            f"grouped_matmul: sizes {bad} sum to {sum(bad)}, but there are {num_rows} rows; "
+            "no size may be negative, nor their sum more than the rows"
+        )
+    return torch.where(fits, starts, -1).int().contiguous()

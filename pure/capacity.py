@@ -1,0 +1,185 @@
+"""Limiting how many tokens an expert takes.
+
+Each expert has a queue: first choices join it, then second choices, and so on. An assignment's
+slot is its place in the queue, and it is dropped if that is past the capacity.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from puremoe.pure import keys
+from puremoe.pure.checks import Checker
+from puremoe.pure.routing import Routing, checked
+from puremoe.pure.sort import sort_p
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How many slots each expert has, and who gets them. Give ``factor`` or ``slots``.
+
+    Args:
+        factor: Slots are ``floor(K * factor * T / E)``, where ``T`` includes masked tokens.
+        slots: A fixed number of slots.
+        per_choice: Round each choice's share: ``K * floor(factor * ceil(T / E))``.
+        multiple: Round a factor's slots up to a multiple of this,
+        minimum: and then raise them to at least this.
+        priority: The order of tokens in the queue: ``"position"``, or ``"score"`` for the largest
+            top probability first. With ``"lottery"``, which needs a key, each expert keeps a random
+            few of its assignments, and those queue by position.
+        group_size: Count ``T`` and the slots within each run of so many tokens, such as a sequence.
+
+    >>> Capacity(1.25, multiple=4).per_expert(tokens=100, num_experts=8, k=2)
+    32
+    """
+
+    factor: float | None = None
+    _: KW_ONLY
+    slots: int | None = None
+    per_choice: bool = False
+    multiple: int = 1
+    minimum: int = 1
+    priority: str = "position"
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check = Checker("Capacity")
+        if (self.factor is None) == (self.slots is None):
+            raise check.fail(f"factor is {self.factor} and slots {self.slots}; give exactly one")
+        if self.slots is None:
+            check.amount("factor", self.factor)
+        else:
+            check.count("slots", self.slots, least=0)
+        check.count("multiple", self.multiple)
+        check.count("minimum", self.minimum, least=0)
+        check.one_of("priority", self.priority, ("position", "score", "lottery"))
+        if self.group_size is not None:
+            check.count("group_size", self.group_size)
+
+    def per_expert(self, tokens: int, num_experts: int, k: int) -> int:
+        """Each expert's slots in one group, or in the whole batch of ``tokens`` if there are none."""
+        if self.factor is None:
+            return self.slots or 0
+        tokens = self.group_size or tokens
+        if self.per_choice:
+            slots = k * math.floor(self.factor * ((tokens + num_experts - 1) // num_experts))
+        else:
+            slots = math.floor(k * self.factor * tokens / num_experts)
+        return max((slots + self.multiple - 1) // self.multiple * self.multiple, self.minimum)
+
+    def groups(self, tokens: int) -> int:
+        if self.group_size and tokens % self.group_size:
+            raise ValueError(
+                f"Capacity: group_size is {self.group_size}, which does not divide {tokens} tokens; "
+                "pad the batch and pass a mask"
+            )
+        return tokens // self.group_size if self.group_size else 1
+
+
+def as_capacity(caller: str, capacity: Capacity | int) -> Capacity:
+    if isinstance(capacity, Capacity):
+        return capacity
+    if isinstance(capacity, bool) or not isinstance(capacity, int) or capacity < 0:
+        raise ValueError(
+            f"{caller}: capacity is {capacity!r}; use None, a number of slots that is not "
+            "negative, or Capacity(factor)"
+        )
+    return Capacity(slots=capacity)
+
+
+def queue_slots(
+    routing: Routing,
+    capacity: Capacity | int,
+    *,
+    key: Tensor | None = None,
+    tickets: Tensor | None = None,
+) -> Tensor:
+    """Find each assignment's slot in its expert's queue.
+
+    Args:
+        routing: A router's result. What it does not keep takes no slot.
+        capacity: A ``Capacity``, or a number of slots.
+        key: Draws the tickets of a lottery.
+        tickets: ``[T, E]``, in the key's place: each expert keeps the tokens with the largest.
+
+    Returns:
+        ``[T, K]``, with -1 for the dropped.
+
+    >>> queue_slots(TopK(1)(torch.zeros(3, 4)), 2).flatten()
+    tensor([ 0,  1, -1])
+    """
+    routing, capacity = checked("queue_slots", routing), as_capacity("queue_slots", capacity)
+    *leading, k = routing.experts.shape
+    tokens, count = math.prod(leading), routing.logits.shape[-1]
+    groups, size = capacity.groups(tokens), capacity.group_size or tokens
+    limit = capacity.per_expert(tokens, count, k)
+    experts, kept = routing.experts.reshape(groups, size, k), routing.kept.reshape(groups, size, k)
+
+    if capacity.priority == "lottery":
+        drawn = _tickets(routing, key, tickets).reshape(groups, size * k)
+        singles = groups, size * k, 1  # Every assignment enters alone, whichever choice it is.
+        places = _places_by(drawn, experts.reshape(singles), kept.reshape(singles), count)
+        kept = kept & (places < limit).reshape(kept.shape)
+    elif tickets is not None:
+        raise ValueError(f'queue_slots: tickets need priority="lottery", not {capacity.priority!r}')
+    if capacity.priority == "score":
+        confidence = routing.probs.detach().amax(-1).reshape(groups, size)
+        places = _places_by(confidence, experts, kept, count)
+    else:
+        places = _places(experts, kept, count)
+    return places.where(places < limit, -1).reshape(routing.experts.shape)
+
+
+def dense_dispatch(
+    routing: Routing,
+    capacity: Capacity | int,
+    *,
+    key: Tensor | None = None,
+    tickets: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Spell a routing out as one-hot tensors, for code written with ``einsum``.
+
+    The arguments are those of ``queue_slots``. With groups, slots are numbered within each.
+
+    Returns:
+        The combine weights ``[T, E, C]``, and the boolean dispatch mask of the same shape.
+    """
+    capacity = as_capacity("dense_dispatch", capacity)
+    slots = queue_slots(routing, capacity, key=key, tickets=tickets)
+    count = routing.logits.shape[-1]
+    limit = capacity.per_expert(math.prod(slots.shape[:-1]), count, slots.shape[-1])
+    # Dropped assignments land in one extra cell, which is cut off.
+    cells = (routing.experts * limit + slots).where(slots >= 0, count * limit)
+
+    def spread(values: Tensor) -> Tensor:
+        blank = values.new_zeros((*slots.shape[:-1], count * limit + 1))
+        return blank.scatter(-1, cells, values)[..., :-1].unflatten(-1, (count, limit))
+
+    return spread(routing.weights.where(slots >= 0, 0)), spread(slots >= 0)
+
+
+def _tickets(routing: Routing, key: Tensor | None, tickets: Tensor | None) -> Tensor:
+    shape, device = routing.logits.shape, routing.logits.device
+    if tickets is not None:
+        Checker("queue_slots").floating("tickets", tickets, shape)
+        return tickets.gather(-1, routing.experts.clamp(0, shape[-1] - 1))
+    if key is None:
+        raise ValueError('Capacity: priority="lottery" needs a key; pass key=...')
+    return keys.uniform(key, routing.experts.shape, dtype=torch.float32, device=device)
+
+
+def _places(experts: Tensor, kept: Tensor, count: int) -> Tensor:
+    """Each assignment's place in its queue, or -1; ``[groups, tokens, choices]``."""
+    targets, _, offsets = sort_p(experts, kept, count, experts.shape[1] * experts.shape[2])
+    starts = offsets.gather(-1, experts.clamp(0, count).flatten(1)).reshape(experts.shape)
+    return (targets - starts).where(targets >= 0, -1).long()
+
+
+def _places_by(priority: Tensor, experts: Tensor, kept: Tensor, count: int) -> Tensor:
+    """The same, when tokens join in order of falling ``priority [groups, tokens]``."""
+    order = priority.nan_to_num(-math.inf).argsort(dim=-1, descending=True, stable=True)
+    order = order[..., None].expand(experts.shape)
+    places = _places(experts.gather(1, order), kept.gather(1, order), count)
+    return places.scatter(1, order, places)

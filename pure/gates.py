@@ -1,0 +1,117 @@
+"""Gates turn tokens into logits, in at least float32.
+
+A gate is any callable ``(params["router"], x [T, D]) -> [T, E]``. If it has an ``init`` method,
+``init_moe`` makes its parameters with that; if not, it gets those of ``LinearGate()``.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from puremoe.kernels.precision import cast, wide, wide_linear
+from puremoe.pure import keys
+from puremoe.pure.checks import Checker
+from puremoe.pure.primitive import batch_at, multilinear
+
+Gate = Callable[[Any, Tensor], Tensor]
+
+
+def _batch(size: int, in_dims: Sequence[int | None], x: Tensor, weight: Tensor) -> tuple[Any, int]:
+    if in_dims[1] is None:
+        at = weight.ndim - 2
+        return linear_p(batch_at(x, in_dims[0], size, at), weight), at
+    return linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size)), 0
+
+
+def _tokens(x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
+    """One matrix of tokens for each matrix of weights."""
+    return cast(x, dtype).flatten(len(weight.shape) - 2, -2)
+
+
+def _x_gradient(g: Tensor, x: Any, weight: Tensor) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return cast(_tokens(g, weight, dtype) @ cast(weight, dtype), x.dtype).reshape(x.shape)
+
+
+def _weight_gradient(g: Tensor, x: Tensor, weight: Any) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return cast(_tokens(g, weight, dtype).mT @ _tokens(x, weight, dtype), weight.dtype)
+
+
+# ``x.float() @ weight.float().T`` would keep a wide copy of the input until the backward pass.
+linear_p = multilinear(
+    "wide_linear(Tensor x, Tensor weight) -> Tensor",
+    kernel=wide_linear,
+    fake=lambda x, w: x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=wide(x.dtype, w.dtype)),
+    batch=_batch,
+    transposes=(_x_gradient, _weight_gradient),
+)
+
+
+@dataclass(frozen=True)
+class LinearGate:
+    """Logits ``x @ weight.T``, plus a learned ``bias`` on request."""
+
+    bias: bool = False
+
+    def init(self, key: Tensor, dim: int, outputs: int, dtype: torch.dtype) -> dict[str, Tensor]:
+        params = {"weight": keys.fan_in_normal(key, (outputs, dim), dtype)}
+        if self.bias:
+            params["bias"] = key.new_zeros(outputs, dtype=dtype)
+        return params
+
+    def __call__(self, params: dict[str, Tensor], x: Tensor) -> Tensor:
+        shapes: dict[str, Any] = {"weight": ("E", x.shape[-1])}
+        if self.bias:
+            shapes["bias"] = ("E",)
+        Checker("moe").params('params["router"]', params, shapes, x)
+        logits = linear_p(x, params["weight"])
+        return logits + params["bias"] if self.bias else logits
+
+
+@dataclass(frozen=True)
+class CosineGate:
+    """The cosine between a projection of the token and each expert's key, times a learned scale.
+
+    Args:
+        width: The width of the projection.
+        scale: The scale at initialisation.
+        max_scale: The scale never passes this, which keeps the softmax from saturating.
+    """
+
+    width: int = 256
+    scale: float = 2.0
+    max_scale: float = 100.0
+
+    def __post_init__(self) -> None:
+        check = Checker("CosineGate")
+        check.count("width", self.width)
+        if not 0 < self.scale <= self.max_scale:
+            raise check.fail(f"scale is {self.scale}, but must be in (0, {self.max_scale}]")
+
+    def init(self, key: Tensor, dim: int, outputs: int, dtype: torch.dtype) -> dict[str, Tensor]:
+        first, second = keys.split(key, 2)
+        return {
+            "projection": keys.fan_in_normal(first, (self.width, dim), dtype),
+            "bias": key.new_zeros(self.width, dtype=dtype),
+            "keys": 0.01 * keys.normal(second, (outputs, self.width), dtype=dtype),
+            "log_scale": key.new_full((), math.log(self.scale), dtype=dtype),
+        }
+
+    def __call__(self, params: dict[str, Tensor], x: Tensor) -> Tensor:
+        shapes: dict[str, Any] = {
+            "projection": (self.width, x.shape[-1]),
+            "bias": (self.width,),
+            "keys": ("E", self.width),
+            "log_scale": (),
+        }
+        Checker("moe").params('params["router"]', params, shapes, x)
+        query = F.normalize(linear_p(x, params["projection"]) + params["bias"], dim=-1)
+        cosines = linear_p(query, F.normalize(cast(params["keys"], query.dtype), dim=-1))
+        log_scale = cast(params["log_scale"], query.dtype).clamp(max=math.log(self.max_scale))
+        return cosines * log_scale.exp()

@@ -1,0 +1,125 @@
+"""Random numbers without state. A key is an int64 scalar, and the generator is Philox-4x32-10.
+
+A key gives the same bits in a loop, under ``vmap``, compiled, and on every device. Use each once:
+``split`` it, or ``fold_in`` a number, to get more.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels import backend
+from puremoe.kernels.precision import wide
+from puremoe.pure.primitive import batch_in_front, primitive
+
+Device = torch.device | str | None
+
+_DRAW, _SPLIT, _FOLD = range(3)  # Streams, so that a key's numbers and children are unrelated.
+
+_philox = primitive(
+    "philox(Tensor keys, SymInt blocks, int stream) -> Tensor",
+    kernel=lambda keys, *args: backend.load("random", keys.device).philox(keys, *args),
+    fake=lambda keys, blocks, _: keys.new_empty((*keys.shape, blocks, 4), dtype=torch.int32),
+    batch=batch_in_front(lambda: _philox),
+)
+
+
+def key(seed: int | Tensor, *, device: Device = None) -> Tensor:
+    """Make a key from an integer, or from an integer tensor so that seeds can be vmapped.
+
+    >>> uniform(key(0), (2,))
+    tensor([0.3990, 0.8805])
+    """
+    if isinstance(seed, Tensor) and seed.ndim == 0 and not seed.is_floating_point():
+        return seed.to(device=device, dtype=torch.int64)
+    if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+        raise ValueError(f"key: seed must be one 64-bit integer, but is {seed!r}")
+    return torch.full((), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)
+
+
+def split(key: Tensor, n: int) -> Tensor:
+    """Derive ``n`` independent keys, as a tensor ``[n]`` to unpack or to vmap over."""
+    check_key("split", key)
+    if not isinstance(n, int) or n < 0:
+        raise ValueError(f"split: n must be a number of keys, but is {n!r}")
+    return _join(_philox(key, n, _SPLIT))
+
+
+def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
+    """Derive the key that belongs to a number, such as a step or a rank."""
+    check_key("fold_in", key)
+    if isinstance(data, float) or (isinstance(data, Tensor) and data.is_floating_point()):
+        raise ValueError(f"fold_in: data must be an integer, but is {data!r}")
+    # Hashing first keeps nearby seeds with nearby numbers from meeting.
+    return _join(_philox(_join(_philox(key, 1, _FOLD))[0] ^ data, 1, _FOLD))[..., 0]
+
+
+def uniform(
+    key: Tensor,
+    shape: Sequence[int] = (),
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+) -> Tensor:
+    """Draw from ``[0, 1)``, on ``device`` or else on the key's."""
+    dtype = dtype or torch.get_default_dtype()
+    bits = 1 - round(math.log2(torch.finfo(dtype).eps))
+    return (_integers("uniform", key, shape, bits, device).to(wide(dtype)) / 2**bits).to(dtype)
+
+
+def normal(
+    key: Tensor,
+    shape: Sequence[int] = (),
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+) -> Tensor:
+    """Draw from the standard normal distribution, on ``device`` or else on the key's."""
+    dtype = dtype or torch.get_default_dtype()
+    bits = 52 if dtype == torch.float64 else 23
+    odd = 2 * _integers("normal", key, shape, bits, device) + (1 - 2**bits)  # Never at an end.
+    return (math.sqrt(2) * (odd.to(wide(dtype)) / 2**bits).erfinv()).to(dtype)
+
+
+def bernoulli(
+    key: Tensor,
+    p: float | Tensor = 0.5,
+    shape: Sequence[int] | None = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw ``True`` with probability ``p``. The shape and device default to those of ``p``."""
+    if isinstance(p, Tensor):
+        shape, device = p.shape if shape is None else shape, device or p.device
+    elif not 0 <= p <= 1:
+        raise ValueError(f"bernoulli: p must be from 0 to 1, but is {p}")
+    return uniform(key, shape or (), dtype=torch.float32, device=device) < p
+
+
+def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Weights ``[..., out, in]`` that keep the variance of their input."""
+    return (normal(key, shape, dtype=wide(dtype)) / math.sqrt(shape[-1])).to(dtype)
+
+
+def check_key(caller: str, key: object) -> None:
+    if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim != 0:
+        seen = f"a {key.dtype} tensor {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
+        raise ValueError(f"{caller}: key is {seen}; pass one key from pm.key or pm.split")
+
+
+def _join(words: Tensor) -> Tensor:
+    """The first two words of the last axis as one int64."""
+    return (words[..., 1].long() << 32) | (words[..., 0].long() & 0xFFFFFFFF)
+
+
+def _integers(caller: str, key: Tensor, shape: Sequence[int], bits: int, device: Device) -> Tensor:
+    check_key(caller, key)
+    if device is not None:
+        key = key.to(device, non_blocking=key.is_cpu)
+    count, size = math.prod(shape), 64 if bits > 31 else 32
+    words = _philox(key, (count * size + 127) // 128, _DRAW).flatten()
+    if size == 64:
+        words = _join(words.view(-1, 2))
+    return ((words[:count] >> (size - bits)) & (2**bits - 1)).reshape(tuple(shape))

@@ -1,0 +1,181 @@
+"""The Mixture-of-Experts layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.activations import activate
+from puremoe.kernels.precision import autocast, cast, wide
+from puremoe.pure import keys
+from puremoe.pure.checks import Checker
+from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
+from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
+from puremoe.pure.experts import affine, experts_p
+from puremoe.pure.permute import combine_p, gather_p
+from puremoe.pure.routers.balanced import ExpertChoice, Soft
+from puremoe.pure.routers.scoring import Scoring, best
+from puremoe.pure.routing import Router, Routing, checked, each_field, masked
+
+_check = Checker("moe")
+
+
+def moe(
+    params: Params,
+    x: Tensor,
+    config: MoEConfig,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    key: Tensor | None = None,
+    router: Router | None = None,
+) -> tuple[Tensor, Routing]:
+    """Send each token through its experts, and sum their weighted outputs.
+
+    Args:
+        params: From ``init_moe``.
+        x: ``[T, D]``, where ``T`` stands for any leading axes.
+        config: The layer.
+        mask: ``[T]``, True for real tokens. The others take no capacity, give zero and may hold NaN.
+        bias: ``[E]``, added to the scores for choosing only; see ``update_bias``.
+        key: For a router with noise, or a capacity with a lottery.
+        router: Takes the place of ``config.router`` for this call. Routers see one token axis.
+
+    Returns:
+        The output ``[T, D]``, and the routing, whose ``kept`` shows what the capacity dropped.
+
+    >>> config = MoEConfig(dim=8, hidden=16, num_experts=4, router=TopK(2))
+    >>> y, routing = moe(init_moe(key(0), config), torch.ones(3, 5, 8), config)
+    >>> y.shape, routing.experts.shape
+    (torch.Size([3, 5, 8]), torch.Size([3, 5, 2]))
+    """
+    _check_arguments(params, x, config, mask)
+    real = None if mask is None else mask.reshape(mask.numel())
+    tokens = masked(as_matrix(x), real)
+    logits = config.gate(params["router"], tokens)
+    _check.floating("the gate's output", logits, (len(tokens), config.gate_outputs))
+    logits, tokens = cast(logits, wide(logits.dtype)), autocast(tokens)
+    experts = params["experts"]
+    if config.expert_fn is None:
+        experts = _ready("experts", experts, expert_shapes(config), tokens)
+
+    chooser = config.router if router is None else router
+    if isinstance(chooser, Soft):
+        if bias is not None:
+            raise _check.fail("bias steers choices, and Soft makes none; leave it out")
+        y, routing = _mix(experts, tokens, logits, config, real, x.shape[-2] if x.ndim > 1 else 1)
+    else:
+        routing, plan = _route(chooser, logits, config, real, bias, key)
+        y = apply_experts(experts, tokens, plan, routing.weights, config)
+    if config.shared_hidden:
+        shared = _ready("shared", params["shared"], shared_shapes(config), tokens)
+        y = y + masked(_apply_shared(shared, tokens, config), real)
+    return with_axes(y, x), each_field(lambda field: with_axes(field, x), routing)
+
+
+def apply_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoEConfig) -> Tensor:
+    """The routed experts' weighted sum for ``x [T, D]``, on the fused kernels where they apply."""
+    weights, (targets, sources, offsets) = cast(weights, wide(x.dtype)), plan
+    if config.weighting == "before":
+        rows = _on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
+        return combine_p(rows, None, targets, sources)
+    if config.expert_fn is not None or not isinstance(config.activation, str):
+        rows = _on_rows(params, gather_p(x, None, targets, sources), offsets, config)
+        return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
+    up, up_bias, down = params["up"], params.get("up_bias"), params["down"]
+    y, _ = experts_p(x, weights, up, up_bias, down, *plan, config.activation, False)
+    if "down_bias" not in params:
+        return y
+    # The weighted biases of a token's experts are one small dense product.
+    owns = (targets[..., None] >= offsets[:-1]) & (targets[..., None] < offsets[1:])
+    shares = weights[..., None].where(owns, 0).sum(-2)
+    return y + cast(shares, y.dtype) @ params["down_bias"]
+
+
+def _check_arguments(params: Params, x: Tensor, config: MoEConfig, mask: Tensor | None) -> None:
+    if not isinstance(config, MoEConfig):
+        raise TypeError(f"moe: config is a {type(config).__name__}; call moe(params, x, config)")
+    _check.floating("x", x)
+    if x.ndim == 0 or x.shape[-1] != config.dim:
+        width = x.shape[-1] if x.ndim else "none"
+        raise _check.fail(f"x has width {width}, but config.dim is {config.dim}")
+    shared = ["shared"] if config.shared_hidden else []
+    _check.entries("params", params, ["router", "experts", *shared])
+    if mask is not None:
+        _check.boolean("mask", mask, x.shape[:-1])
+        _check.same_device("mask", mask, "x", x)
+
+
+def _ready(group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
+    """A group of parameters, checked, and cast if autocast is on."""
+    _check.params(f'params["{group}"]', params, shapes, x)
+    params = {name: autocast(value) for name, value in params.items()}
+    for name, value in params.items():
+        _check.same_kind(f'params["{group}"]["{name}"]', value, "x", x)
+    return params
+
+
+def _route(
+    router: Router,
+    logits: Tensor,
+    config: MoEConfig,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    key: Tensor | None,
+) -> tuple[Routing, Plan]:
+    routing = checked("moe", router(logits, mask=mask, bias=bias, key=key))
+    _check.tensor("routing.logits", routing.logits, logits.shape)
+    if mask is not None:  # A user's router may have ignored it.
+        routing = routing._replace(kept=routing.kept & mask[:, None], mask=routing.mask & mask)
+    slots = router.slots(*logits.shape) if isinstance(router, ExpertChoice) else None
+    if config.capacity is None:
+        return routing, bounded_plan(routing, None, None, slots)
+    lottery = None if key is None else keys.fold_in(key, 0)
+    plan = bounded_plan(routing, config.capacity, lottery, slots)
+    return routing._replace(kept=plan.kept), plan
+
+
+def _mix(
+    params: Any, x: Tensor, logits: Tensor, config: MoEConfig, mask: Tensor | None, length: int
+) -> tuple[Tensor, Routing]:
+    """Soft MoE on sequences of ``length`` tokens. Its routing sums each expert's slots."""
+    count, slots = config.num_experts, logits.shape[-1] // config.num_experts
+    sequences = len(x) // max(length, 1)
+    logits = masked(logits, mask)
+    bids = logits if mask is None else logits.where(mask[:, None], torch.finfo(logits.dtype).min)
+
+    def by_sequence(tokens: Tensor) -> Tensor:
+        return tokens.unflatten(0, (sequences, length))
+
+    inputs = cast(by_sequence(bids).softmax(1), x.dtype).mT @ by_sequence(x)
+    rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
+    offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device) * (sequences * slots)
+    rows = _on_rows(params, rows, offsets, config)
+    outputs = rows.unflatten(0, (count, sequences, slots)).transpose(0, 1).flatten(1, 2)
+    y = (cast(by_sequence(logits.softmax(-1)), rows.dtype) @ outputs).flatten(0, 1)
+    pooled = logits.unflatten(-1, (count, slots)).logsumexp(-1)
+    return masked(y, mask), Scoring(normalize=False).route(
+        pooled, best("Soft", pooled, count), mask
+    )
+
+
+def _on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> Tensor:
+    """The experts, unfused."""
+    if config.expert_fn is not None:
+        out = config.expert_fn(params, rows, offsets[1:] - offsets[:-1])
+        _check.floating("expert_fn's output", out, (len(rows), "D"))
+        return out
+    hidden = _activate(affine(rows, params["up"], params.get("up_bias"), offsets), config)
+    return affine(hidden, params["down"], params.get("down_bias"), offsets)
+
+
+def _apply_shared(params: Params, x: Tensor, config: MoEConfig) -> Tensor:
+    y = _activate(x @ params["up"].T, config) @ params["down"].T
+    return y * (x @ params["gate"].T).sigmoid() if config.shared_gate else y
+
+
+def _activate(pre: Tensor, config: MoEConfig) -> Tensor:
+    f = config.activation
+    hidden = activate(pre, f) if isinstance(f, str) else f(pre)
+    _check.floating("the activation's output", hidden, (len(pre), pre.shape[1] // config.parts))
+    return cast(hidden, pre.dtype)  # Autocast runs some functions in float32.

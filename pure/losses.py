@@ -1,0 +1,93 @@
+"""Auxiliary losses on a routing. Masked tokens count in none, and with no tokens each is zero."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from puremoe.pure.checks import Checker
+from puremoe.pure.routing import Routing, checked, masked
+from puremoe.pure.statistics import count_choices, token_mean, token_sum
+
+
+def balance_loss(
+    routing: Routing, *, choices: str = "all", per_sequence: bool = False, relative: bool = False
+) -> Tensor:
+    """Penalise uneven loads: ``E * sum(share of choices * mean probability)`` over the experts.
+
+    It is 1 for uniform routing. Choices count before any is dropped.
+
+    Args:
+        routing: A router's result.
+        choices: Count ``"all"`` of each token's choices, or only the ``"first"``.
+        per_sequence: Balance along the last token axis, and average over the sequences that have a
+            real token.
+        relative: Divide each token's probabilities by the sum of its chosen ones.
+
+    >>> balance_loss(TopK(1)(torch.eye(4)))
+    tensor(1.)
+    """
+    Checker("balance_loss").one_of("choices", choices, ("all", "first"))
+    routing = checked("balance_loss", routing)
+    *leading, count = routing.logits.shape
+    length = leading[-1] if per_sequence and leading else math.prod(leading)
+    shape = math.prod(leading[:-1]) if per_sequence else 1, length
+
+    probs = masked(routing.probs, routing.mask)
+    if relative:
+        chosen = probs.gather(-1, routing.experts).sum(-1, keepdim=True)
+        probs = probs / chosen.where(routing.mask[..., None], 1)
+    experts = routing.experts[..., :1] if choices == "first" else routing.experts
+    k, mask = experts.shape[-1], routing.mask.reshape(shape)
+    counts = count_choices(experts.reshape(*shape, k), mask[..., None], count)
+    tokens = mask.sum(-1)
+    overlap = (counts * probs.reshape(*shape, count).sum(1)).sum(-1)
+    losses = overlap * (count / k) / tokens.clamp(min=1).square()
+    return token_mean(losses, tokens > 0)
+
+
+def z_loss(routing: Routing) -> Tensor:
+    """Penalise large router logits, which overflow in low precision.
+
+    Args:
+        routing: A router's result, with logits ``[T, E]``. Masked tokens do not count.
+
+    Returns:
+        The mean over tokens of ``logsumexp(logits) ** 2``, a scalar.
+
+    >>> z_loss(TopK(1)(torch.zeros(3, 2)))
+    tensor(0.4805)
+    """
+    routing = checked("z_loss", routing)
+    return token_mean(masked(routing.logits, routing.mask).logsumexp(-1).square(), routing.mask)
+
+
+def load_importance_loss(routing: Routing, noise: float, *, compare: str = "logits") -> Tensor:
+    """Penalise the spread of the experts' importance and expected load (Riquelme et al., 2021).
+
+    Importance is the summed noise-free probability. Load is the summed chance that fresh noise
+    would lift an expert over the token's last choice. The loss is the mean of their squared
+    coefficients of variation.
+
+    Args:
+        routing: The result of a router with noise.
+        noise: That noise's standard deviation.
+        compare: What has to pass the last choice's noisy logit: the noise-free ``"logits"``, as in
+            the paper, or their ``"probs"``.
+    """
+    check = Checker("load_importance_loss")
+    check.one_of("compare", compare, ("logits", "probs"))
+    if not isinstance(noise, Tensor) and not noise > 0:
+        raise check.fail(f"noise is {noise}, but must be the router's, and above zero")
+    routing = checked("load_importance_loss", routing)
+    clean = masked(routing.clean_logits, routing.mask)
+    probs = clean.softmax(-1)
+    threshold = masked(routing.logits, routing.mask).gather(-1, routing.experts[..., -1:])
+    chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
+
+    def spread(x: Tensor) -> Tensor:
+        totals = token_sum(masked(x, routing.mask))
+        variance = (totals - totals.mean()).square().sum() / max(len(totals) - 1, 1)
+        return variance / (totals.mean().square() + 1e-10)
+
+    return (spread(probs) + spread(chances)) / 2

@@ -1,0 +1,107 @@
+"""The grouped matrix product and its weight gradient. Each one's derivatives are the two of them.
+
+Under ``vmap`` the operands gain leading axes, in one order: first those along which the weights
+vary, then those that share them. So a batch is only more groups for the same kernel call, and
+shared weights are never copied.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels import backend
+from puremoe.kernels.precision import autocast
+from puremoe.pure import checks
+from puremoe.pure.primitive import batch_at, batch_in_front, multilinear, primitive
+
+
+def fold_batch(
+    size: int, in_dims: Sequence[Any], args: Sequence[Any], weights: Collection[int]
+) -> tuple[list[Any], int]:
+    """Give ``args`` a new batch axis, and say where it went.
+
+    ``weights`` are the positions of the experts' parameters, the first being ``[..., E, out, in]``.
+    """
+    shared = all(in_dims[i] is None for i in weights)
+    at = args[min(weights)].ndim - 3 if shared else 0
+    folded = [
+        x if shared and i in weights else batch_at(x, dim, size, at)
+        for i, (x, dim) in enumerate(zip(args, in_dims, strict=True))
+    ]
+    return folded, at
+
+
+def _batch_matmul(size: int, in_dims: Sequence[int | None], *args: Tensor) -> tuple[Tensor, int]:
+    folded, at = fold_batch(size, in_dims, args, weights=(1,))
+    return matmul_p(*folded), at
+
+
+def _batch_outer(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+    a, b, offsets, keep = (batch_at(x, dim, size) for x, dim in zip(args, in_dims, strict=True))
+    return outer_p(a, b, offsets, keep + 1), 0
+
+
+def _fake_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
+    return a.new_empty((*a.shape[:keep], offsets.shape[-1] - 1, a.shape[-1], b.shape[-1]))
+
+
+matmul_p = multilinear(
+    "grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
+    kernel=lambda rows, *args: backend.load("matmul", rows.device).grouped_matmul(rows, *args),
+    fake=lambda rows, weight, _: rows.new_empty((*rows.shape[:-1], weight.shape[-2])),
+    batch=_batch_matmul,
+    transposes=(
+        lambda g, rows, weight, offsets: matmul_p(g, weight.mT, offsets),
+        lambda g, rows, weight, offsets: outer_p(g, rows, offsets, len(weight.shape) - 3),
+    ),
+)
+
+# Sums over all but the first ``keep`` batch axes.
+outer_p = multilinear(
+    "grouped_outer(Tensor a, Tensor b, Tensor offsets, int keep) -> Tensor",
+    kernel=lambda a, *args: backend.load("matmul", a.device).grouped_outer(a, *args),
+    fake=_fake_outer,
+    batch=_batch_outer,
+    transposes=(
+        lambda g, a, b, offsets, _: matmul_p(b, g, offsets),
+        lambda g, a, b, offsets, _: matmul_p(a, g.mT, offsets),
+    ),
+)
+
+_offsets_p = primitive(
+    "offsets(Tensor sizes, SymInt rows) -> Tensor",
+    kernel=lambda sizes, rows: backend.load("routing", sizes.device).offsets(sizes, rows),
+    fake=lambda s, _: s.new_empty((*s.shape[:-1], s.shape[-1] + 1), dtype=torch.int32),
+    batch=batch_in_front(lambda: _offsets_p),
+)
+
+
+def grouped_matmul(rows: Tensor, weight: Tensor, sizes: Tensor | Sequence[int]) -> Tensor:
+    """Multiply each group of rows by its expert's matrix.
+
+    Args:
+        rows: ``[R, in]``, sorted by expert, as ``dispatch`` gives them.
+        weight: ``[E, out, in]``, with any strides.
+        sizes: ``[E]``, how many rows each expert has, such as ``plan.sizes``. Sizes that do not fit
+            raise; if they are on a GPU, where checking would stall it, the result is all NaN.
+
+    Returns:
+        ``[R, out]``. Rows past the last group are zero, whatever they held.
+
+    >>> grouped_matmul(torch.ones(3, 2), torch.tensor([[[1.0, 1.0]], [[2.0, 2.0]]]), [1, 1])
+    tensor([[2.],
+            [4.],
+            [0.]])
+    """
+    check = checks.Checker("grouped_matmul")
+    check.floating("rows", rows, ("R", "in"))
+    check.floating("weight", weight, ("E", "out", rows.shape[1]))
+    rows, weight = autocast(rows), autocast(weight)
+    check.same_kind("weight", weight, "rows", rows)
+    if not isinstance(sizes, Tensor):
+        sizes = torch.tensor(sizes, device="cpu")
+    check.integer("sizes", sizes, (weight.shape[0],))
+    offsets = _offsets_p(sizes, rows.shape[0]).to(rows.device, non_blocking=sizes.is_cpu)
+    return matmul_p(rows, weight, offsets)

@@ -1,0 +1,1 @@
+"""The built-in routers. Each is a callable ``(logits, *, mask, bias, key) -> Routing``."""

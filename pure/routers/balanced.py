@@ -1,0 +1,110 @@
+"""Routers that balance by construction. They look at every token, and so are not causal."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from puremoe.pure.checks import Checker
+from puremoe.pure.routers.scoring import Scoring, best, prepare
+from puremoe.pure.routing import Routing
+
+
+@dataclass(frozen=True)
+class ExpertChoice:
+    """Each expert takes the tokens that give it the most probability (Zhou et al., 2022).
+
+    A token may get any number of experts, so its routing lists all ``E``, best first, and ``kept``
+    marks those that took it. A bias would not change any expert's choice.
+
+    Args:
+        factor: Experts for the average token: each takes ``ceil(factor * T / E)`` tokens.
+    """
+
+    factor: float = 2.0
+
+    def __post_init__(self) -> None:
+        Checker("ExpertChoice").amount("factor", self.factor)
+
+    def slots(self, tokens: int, num_experts: int) -> int:
+        """The most tokens that an expert takes, which bounds the layer's buffers."""
+        return min(tokens, math.ceil(self.factor * tokens / num_experts))
+
+    def __call__(
+        self,
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing:
+        logits = prepare("ExpertChoice", logits, mask, bias)
+        tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
+        experts = best("ExpertChoice", logits, count)
+        routing = Scoring(normalize=False).route(logits, experts, mask)
+        bids = routing.probs.detach().nan_to_num(-1).where(routing.mask[..., None], -2)
+        places = bids.reshape(tokens, count).argsort(dim=0, descending=True, stable=True).argsort(0)
+        taken = (places < self.slots(tokens, count)).reshape(logits.shape).gather(-1, experts)
+        return routing._replace(kept=routing.kept & taken)
+
+
+@dataclass(frozen=True)
+class Sinkhorn(Scoring):
+    """Top-k after rescaling ``exp(logits)`` towards even loads (Clark et al., 2022).
+
+    The rescaling only chooses. The weights come from the logits, with ``TopK``'s options.
+
+    Args:
+        k: Choices for each token.
+        iterations: How many times the rows, then the columns, are normalised.
+    """
+
+    k: int
+    _: KW_ONLY
+    iterations: int = 20
+
+    def __post_init__(self) -> None:
+        Scoring.__post_init__(self)
+        Checker("Sinkhorn").count("k", self.k)
+        Checker("Sinkhorn").count("iterations", self.iterations, least=0)
+
+    def __call__(
+        self,
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing:
+        logits = prepare("Sinkhorn", logits, mask, bias)
+        logs = logits.detach().reshape(math.prod(logits.shape[:-1]), logits.shape[-1])
+        # One token with NaN or infinite logits must not spoil the others' columns.
+        counted = logs.log_softmax(-1).isnan().logical_not()
+        if mask is not None:
+            counted = counted & mask.reshape(len(logs), 1)
+        shift = torch.zeros(logs.shape[-1], dtype=logs.dtype, device=logs.device)
+        for _ in range(self.iterations):
+            loads = (logs + shift).log_softmax(-1).where(counted, -math.inf).logsumexp(0)
+            shift = shift - loads.nan_to_num(0, 0, 0)
+        ranks = logits.detach() + shift
+        if bias is not None:
+            ranks = self.scores(ranks) + bias
+        return self.route(logits, best("Sinkhorn", ranks, self.k), mask)
+
+
+@dataclass(frozen=True)
+class Soft:
+    """Soft MoE (Puigcerver et al., 2023): experts work on weighted means of a sequence's tokens.
+
+    It mixes tokens instead of choosing, so it works only as ``moe``'s router. The gate has one
+    output for each slot, and a sequence is the last token axis.
+
+    Args:
+        slots: Slots for each expert.
+    """
+
+    slots: int = 1
+
+    def __post_init__(self) -> None:
+        Checker("Soft").count("slots", self.slots)

@@ -1,0 +1,81 @@
+"""What routers share: checking their arguments, ranking experts and weighing the chosen."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from puremoe.kernels import backend
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.checks import Checker
+from puremoe.pure.primitive import batch_in_front, primitive
+from puremoe.pure.routing import Routing, masked
+
+_top_k_p = primitive(
+    "top_k(Tensor scores, int k) -> Tensor",
+    kernel=lambda scores, k: backend.load("routing", scores.device).top_k(scores, k),
+    fake=lambda scores, k: scores.new_empty((*scores.shape[:-1], k), dtype=torch.int64),
+    batch=batch_in_front(lambda: _top_k_p),
+)
+
+
+def best(caller: str, scores: Tensor, k: int) -> Tensor:
+    """``k`` distinct indices, best first. Ties go to the lowest, and NaN ranks as -inf."""
+    if k > scores.shape[-1]:
+        raise ValueError(f"{caller}: k is {k}, but there are {scores.shape[-1]} experts; lower k")
+    return _top_k_p(scores, k)
+
+
+def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The logits in at least float32, and zero for masked tokens."""
+    check = Checker(caller)
+    check.floating("logits", logits)
+    if logits.ndim == 0:
+        raise check.fail("logits is a scalar, but must be [T, E]")
+    if mask is not None:
+        check.boolean("mask", mask, logits.shape[:-1])
+        check.same_device("mask", mask, "logits", logits)
+    if bias is not None:
+        check.floating("bias", bias, logits.shape[-1:])
+        check.same_device("bias", bias, "logits", logits)
+    return masked(cast(logits, wide(logits.dtype)), mask)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scoring:
+    """How logits become weights; ``TopK`` describes the options."""
+
+    score: str = "softmax"
+    normalize: bool | None = None
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        Checker(type(self).__name__).one_of(
+            "score", self.score, ("softmax", "softmax_after", "sigmoid")
+        )
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """What a balancing bias is added to."""
+        if self.score == "softmax_after":
+            return logits
+        return logits.sigmoid() if self.score == "sigmoid" else logits.softmax(-1)
+
+    def route(self, logits: Tensor, experts: Tensor, mask: Tensor | None) -> Routing:
+        """Weigh the chosen experts."""
+        # In logarithms, rescaling is a softmax, which neither divides by zero nor underflows.
+        logs = F.logsigmoid(logits) if self.score == "sigmoid" else logits
+        probs = logs.softmax(-1)
+        normalize = experts.shape[-1] > 1 if self.normalize is None else self.normalize
+        if normalize or self.score == "softmax_after":
+            weights = logs.gather(-1, experts).softmax(-1)
+        elif self.score == "sigmoid":
+            weights = logits.gather(-1, experts).sigmoid()
+        else:
+            weights = probs.gather(-1, experts)
+        if isinstance(self.scale, Tensor) or self.scale != 1:
+            weights = weights * self.scale
+        kept = torch.ones(experts.shape, dtype=torch.bool, device=experts.device)
+        if mask is not None:
+            kept = kept & mask[..., None]
+        return Routing(experts, masked(weights, mask), kept, logits, probs, kept[..., 0], logits)

@@ -1,0 +1,75 @@
+"""What a router returns."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.checks import Checker
+
+
+class Routing(NamedTuple):
+    """Which experts each token goes to. ``T`` stands for any leading axes.
+
+    Your own router need only give the first four fields; ``moe`` fills in the others.
+
+    Attributes:
+        experts: ``[T, K]``, each token's choices, best first.
+        weights: ``[T, K]``, their shares of the output. Dropping a choice does not change them.
+        kept: ``[T, K]``, False where a choice is masked or dropped.
+        logits: ``[T, E]``, after any noise.
+        probs: ``[T, E]``, the router's distribution over experts. By default, softmax of the logits.
+        mask: ``[T]``, True for real tokens.
+        clean_logits: ``[T, E]``, before any noise.
+    """
+
+    experts: Tensor
+    weights: Tensor
+    kept: Tensor
+    logits: Tensor
+    probs: Tensor = None  # type: ignore[assignment]
+    mask: Tensor = None  # type: ignore[assignment]
+    clean_logits: Tensor = None  # type: ignore[assignment]
+
+
+class Router(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing: ...
+
+
+def checked(caller: str, routing: Routing) -> Routing:
+    """``routing``, once its fields agree with each other, and with the optional ones filled in."""
+    check = Checker(caller)
+    if not isinstance(routing, Routing):
+        raise TypeError(f"{caller}: routing is a {type(routing).__name__}, but must be a Routing")
+    experts, weights, kept, logits, probs, mask, clean_logits = routing
+    check.floating("routing.logits", logits)
+    check.integer("routing.experts", experts, (*logits.shape[:-1], "K"))
+    check.floating("routing.weights", weights, experts.shape)
+    check.boolean("routing.kept", kept, experts.shape)
+    for name, field in ("experts", experts), ("weights", weights), ("kept", kept):
+        check.same_device(f"routing.{name}", field, "routing.logits", logits)
+    if mask is None:
+        mask = torch.ones(logits.shape[:-1], dtype=torch.bool, device=logits.device)
+    logits = cast(logits, wide(logits.dtype))
+    if probs is None:
+        probs = masked(logits, mask).softmax(-1)
+    clean_logits = logits if clean_logits is None else clean_logits
+    return Routing(cast(experts, torch.int64), weights, kept, logits, probs, mask, clean_logits)
+
+
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the masked tokens' rows. Multiplying would not do: padding may hold NaN."""
+    return x if mask is None else x.where(mask[..., None], 0)
+
+
+def each_field(f: Callable[[Tensor], Tensor], routing: Routing) -> Routing:
+    return Routing(*[f(field) for field in routing])

@@ -1,0 +1,88 @@
+"""Measuring a routing, and steering it by what was measured. Masked tokens never count."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.checks import Checker
+from puremoe.pure.dispatch import as_matrix
+from puremoe.pure.routing import Routing, checked, masked
+
+
+class RoutingStats(NamedTuple):
+    """Tensors that describe a routing.
+
+    Attributes:
+        load: ``[E]``, the assignments that each expert kept.
+        demand: ``[E]``, the same before any was dropped.
+        dropped: How many assignments were dropped,
+        dropped_fraction: and their share of all.
+        entropy: The mean entropy of a token's distribution over the experts, in nats.
+    """
+
+    load: Tensor
+    demand: Tensor
+    dropped: Tensor
+    dropped_fraction: Tensor
+    entropy: Tensor
+
+
+def routing_stats(routing: Routing) -> RoutingStats:
+    """Count a routing's loads and drops, on its device and with no synchronisation.
+
+    >>> routing_stats(TopK(1)(torch.eye(3)[[2, 0, 2]])).load
+    tensor([1, 0, 2])
+    """
+    routing = checked("routing_stats", routing)
+    load, demand = _counts(routing, routing.kept & routing.mask[..., None]), _demand(routing)
+    dropped, probs = (demand - load).sum(), masked(routing.probs, routing.mask)
+    entropies = -(probs * probs.where(probs > 0, 1).log()).sum(-1)
+    fraction = dropped.to(probs.dtype) / demand.sum().clamp(min=1)
+    return RoutingStats(load, demand, dropped, fraction, token_mean(entropies, routing.mask))
+
+
+def update_bias(bias: Tensor, routing: Routing, rate: float | Tensor = 1e-3) -> Tensor:
+    """Balance without a loss: raise the bias of experts in low demand, and lower the others'.
+
+    Args:
+        bias: ``[E]``, as passed to ``moe``. Start from zeros.
+        routing: What that call returned.
+        rate: The size of the step.
+
+    Returns:
+        The next bias, in at least float32: 16 bits would round the steps away.
+
+    >>> update_bias(torch.zeros(2), TopK(1)(torch.zeros(3, 2)))
+    tensor([-0.0010,  0.0010])
+    """
+    routing = checked("update_bias", routing)
+    Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
+    Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
+    demand, dtype = _demand(routing), wide(bias.dtype)
+    return cast(bias, dtype) + rate * (demand.sum() - len(demand) * demand).sign().to(dtype)
+
+
+def count_choices(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
+    """How often each expert appears in ``experts [..., T, K]`` where ``counted``; ``[..., E]``."""
+    known = experts.clamp(0, num_experts - 1)
+    votes = (counted & (known == experts)).long().flatten(-2)
+    blank = torch.zeros((*votes.shape[:-1], num_experts), dtype=torch.int64, device=votes.device)
+    return blank.scatter_add(-1, known.flatten(-2), votes)
+
+
+def token_sum(x: Tensor) -> Tensor:
+    return as_matrix(x).sum(0)
+
+
+def token_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def _counts(routing: Routing, counted: Tensor) -> Tensor:
+    return count_choices(as_matrix(routing.experts), as_matrix(counted), routing.logits.shape[-1])
+
+
+def _demand(routing: Routing) -> Tensor:
+    return _counts(routing, routing.mask[..., None])

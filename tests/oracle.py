@@ -1,0 +1,57 @@
+"""The layer as a loop over tokens, with nothing from puremoe."""
+
+import torch
+from torch.nn import functional as F
+
+
+def gated(f):
+    return lambda pre: f(pre[: len(pre) // 2]) * pre[len(pre) // 2 :]
+
+
+ACTIVATIONS = {
+    "swiglu": gated(F.silu),
+    "geglu": gated(F.gelu),
+    "reglu": gated(F.relu),
+    "relu": F.relu,
+    "relu2": lambda pre: F.relu(pre) ** 2,
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+def expert(params, e, token, activation="swiglu"):
+    pre = params["up"][e] @ token + (params["up_bias"][e] if "up_bias" in params else 0)
+    hidden = ACTIVATIONS.get(activation, activation)(pre)
+    return params["down"][e] @ hidden + (params["down_bias"][e] if "down_bias" in params else 0)
+
+
+def ranked(scores):
+    values = scores.tolist()
+    return sorted(range(len(values)), key=lambda e: (-values[e], e))
+
+
+def layer(params, x, k, activation="swiglu", *, mask=None, slots=None, before=False, chosen=None):
+    """Softmax top-k. `chosen` fixes the choices, where rounding may have changed them."""
+    tokens = x.reshape(-1, x.shape[-1])
+    real = range(len(tokens)) if mask is None else mask.flatten().nonzero().flatten().tolist()
+    probs = {t: (params["router"]["weight"] @ tokens[t]).softmax(0) for t in real}
+    choices = {t: ranked(probs[t])[:k] if chosen is None else chosen[t].tolist() for t in real}
+    out, queues = [token.new_zeros(len(token)) for token in tokens], {}
+    for choice in range(k):
+        for t in real:
+            e = choices[t][choice]
+            queues[e] = queues.get(e, 0) + 1
+            if slots is not None and queues[e] > slots:
+                continue
+            weight = probs[t][e] / (probs[t][choices[t]].sum() if k > 1 else 1)
+            if before:
+                out[t] = out[t] + expert(params["experts"], e, weight * tokens[t], activation)
+            else:
+                out[t] = out[t] + weight * expert(params["experts"], e, tokens[t], activation)
+    return torch.stack(out).reshape(x.shape) if out else x * 0
+
+
+def grouped_matmul(rows, weight, sizes):
+    owners = [e for e, size in enumerate(sizes) for _ in range(size)]
+    spare = [rows.new_zeros(weight.shape[1])] * (len(rows) - len(owners))
+    return torch.stack([weight[e] @ row for e, row in zip(owners, rows, strict=False)] + spare)
