@@ -1,10 +1,10 @@
 """Running a test on each backend. The `backend` fixture gives the device to put tensors on."""
 
 import os
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -34,24 +34,36 @@ def backend(request, monkeypatch):
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
-def interpret(monkeypatch, *, major=8):
+def interpret(monkeypatch):
     """Run the GPU backend's products on the CPU, with reference twins for its CUDA C++ kernels."""
     gpu = {job: import_module(f"puremoe.kernels.gpu.{job}") for job in ("matmul", "experts")}
-    card = SimpleNamespace(major=major, multi_processor_count=2)
     twins = SimpleNamespace(gather=permute.gather, combine=permute.combine, fill_spare=fill_spare)
-    tiling = import_module("puremoe.kernels.gpu.tiling")
     for module in gpu.values():
         monkeypatch.setattr(module, "permute", twins)
-    for module in gpu["matmul"], tiling:
-        monkeypatch.setattr(module, "properties", lambda device: card)
-    monkeypatch.setattr(tiling, "choose", cache(tiling.choose.__wrapped__))
+    card = SimpleNamespace(multi_processor_count=2)
+    monkeypatch.setattr(gpu["matmul"], "properties", lambda device: card)
     monkeypatch.setattr(gpu["matmul"], "run", run)
+    # The smallest tiles are the quickest here, and give small problems several of them.
+    tiling = gpu["matmul"].tiling
+    monkeypatch.setattr(tiling, "tile_rows", lambda *_: 16)
+    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
     load = selection.load
     monkeypatch.setattr(selection, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
 
 
 def run(kernel, device, programs, *args, **constants):
-    kernel[(programs,)](*args, **constants)
+    # The interpreter patches triton.language on every call of a device function, which is most of
+    # its time. Once for each module is enough.
+    interpreter, patched = import_module("triton.runtime.interpreter"), {}
+    patch_language = interpreter._patch_lang
+
+    def patch_once(f):
+        if f.__module__ not in patched:
+            patched[f.__module__] = patch_language(f)
+        return patched[f.__module__]
+
+    with mock.patch.object(interpreter, "_patch_lang", patch_once):
+        kernel[(programs,)](*args, **constants)
 
 
 def fill_spare(rows, offsets):

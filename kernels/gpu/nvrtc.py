@@ -15,7 +15,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def cubin(file: str, defines: tuple[str, ...], capability: tuple[int, int]) -> bytes:
-    """Machine code for ``csrc/<file>``, with ``defines`` such as ``"T=float"``."""
+    """Machine code for ``csrc/<file>``, with ``defines`` such as ``"VALUE=float"``."""
     sources = {path.name: path.read_bytes() for path in [SOURCES / file, *SOURCES.glob("*.cuh")]}
     options = ["--std=c++17", "--gpu-architecture=sm_{}{}".format(*capability)]
     options += [f"-D{define}" for define in defines]

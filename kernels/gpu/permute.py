@@ -59,4 +59,4 @@ def _variant(name: str, a: Tensor, b: Tensor | None = None) -> tuple[Kernel, int
     """The kernel that moves 16 bytes at a time if all rows are aligned to that, else one value."""
     starts = a.data_ptr() | (0 if b is None else b.data_ptr()) | a.shape[-1] * a.itemsize
     pack = 1 if starts % 16 else 16 // a.itemsize
-    return Kernel("permute.cu", name, (f"T={C_TYPES[a.dtype]}", f"PACK={pack}")), pack
+    return Kernel("permute.cu", name, (f"VALUE={C_TYPES[a.dtype]}", f"PACK={pack}")), pack

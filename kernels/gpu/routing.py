@@ -17,7 +17,7 @@ _MIN_RUN = 128
 
 
 def _kernel(name: str, dtype: torch.dtype = torch.float32) -> Kernel:
-    return Kernel("routing.cu", name, (f"T={C_TYPES[dtype]}",))
+    return Kernel("routing.cu", name, (f"VALUE={C_TYPES[dtype]}",))
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:

@@ -21,7 +21,8 @@ class Tiling(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         shape = {"M": self.m, "N": self.n, "K": self.k}
-        return {**shape, "num_warps": self.warps, "num_stages": self.stages}
+        registers = 128 if self.warps * self.resident == 16 else None
+        return {**shape, "num_warps": self.warps, "num_stages": self.stages, "maxnreg": registers}
 
 
 def tile_rows(dtype: torch.dtype, mean_rows: float) -> int:
@@ -39,7 +40,7 @@ def choose(
     if dtype.itemsize == 4:
         return Tiling(m, 128, 16, 8, 3, resident=1)
     if not hopper or m < 128 or width <= 128:
-        return Tiling(m, 128, 32, m // 16, 3, resident=2, tma=hopper)
+        return Tiling(m, 128, 32, 4, 3, resident=2, tma=hopper)
     return Tiling(128, 256, 64, 8, 3, tma=True)
 
 

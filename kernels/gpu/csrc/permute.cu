@@ -1,6 +1,8 @@
-// Moving values between tokens and rows. T is their type, and PACK how many move in one access.
+// Moving values between tokens and rows. VALUE is their type, and PACK how many move in one access.
 // Every output has one writer, so there are no atomics, and every index is checked before use.
 #include "common.cuh"
+
+using T = VALUE;
 
 using Piece = Pack<T, PACK>;
 

@@ -1,6 +1,8 @@
 // Top-k, and the stable counting sort that gives each assignment its row.
 #include "common.cuh"
 
+using T = VALUE;
+
 struct Candidate {
   Wide<T> score;
   int expert;

@@ -9,14 +9,22 @@ from triton.language import constexpr, tensor
 
 
 @triton.jit
-def load(x: tensor, stride: int, rows: tensor, live: tensor, columns: tensor, width: int) -> tensor:
+def load(
+    x: tensor, stride: tensor, rows: tensor, live: tensor, columns: tensor, width: tensor
+) -> tensor:
     pointers = x + rows.to(tl.int64)[:, None] * stride + columns[None, :]
     return tl.load(pointers, live[:, None] & (columns < width)[None, :], other=0.0)
 
 
 @triton.jit
 def store(
-    x: tensor, stride: int, rows: tensor, live: tensor, columns: tensor, width: int, block: tensor
+    x: tensor,
+    stride: tensor,
+    rows: tensor,
+    live: tensor,
+    columns: tensor,
+    width: tensor,
+    block: tensor,
 ) -> None:
     pointers = x + rows.to(tl.int64)[:, None] * stride + columns[None, :]
     tl.store(pointers, block.to(x.dtype.element_ty), live[:, None] & (columns < width)[None, :])
@@ -25,10 +33,10 @@ def store(
 @triton.jit
 def load_weight(
     weight: tensor,
-    strides: tuple[int, ...],
-    at: tuple[tensor, ...],
-    width: int,
-    depth: int,
+    strides: tl.tuple,
+    at: tl.tuple,
+    width: tensor,
+    depth: tensor,
     N: constexpr,
     K: constexpr,
     TRANSPOSED: constexpr,
@@ -61,14 +69,14 @@ def multiply_add(a: tensor, b: tensor, total: tensor, PRECISION: constexpr) -> t
 
 
 @triton.jit
-def halves(block: tensor) -> tuple[tensor, tensor]:
+def halves(block: tensor) -> tl.tuple:
     """The left and right columns. Finishing them in turn halves the registers in use."""
     return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
 def token_of(
-    sources: tensor, row: tensor, live: tensor, batch: tensor, tokens: int, choices: int
+    sources: tensor, row: tensor, live: tensor, batch: tensor, tokens: tensor, choices: tensor
 ) -> tensor:
     """The token that each row was dispatched from, numbered across batches."""
     return batch * tokens + tl.load(sources + row, live, other=0) // choices

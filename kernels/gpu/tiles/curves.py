@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 
 @triton.jit
-def value_and_slope(x: tensor, CURVE: constexpr) -> tuple[tensor, tensor]:
+def value_and_slope(x: tensor, CURVE: constexpr) -> tl.tuple:
     if CURVE == "silu":
         sigmoid = 1 / (1 + tl.exp(-x))
         value = x * sigmoid

@@ -13,7 +13,7 @@ _BAND = constexpr(8)
 
 
 @triton.jit
-def group_rows(offsets: tensor, group: tensor, experts: int, rows: int) -> tuple[tensor, tensor]:
+def group_rows(offsets: tensor, group: tensor, experts: tensor, rows: tensor) -> tl.tuple:
     """Where a group's rows start and end."""
     batch = group // experts
     return batch * rows + tl.load(offsets + group + batch), batch * rows + tl.load(
@@ -23,7 +23,7 @@ def group_rows(offsets: tensor, group: tensor, experts: int, rows: int) -> tuple
 
 @triton.jit(do_not_specialize=["groups", "experts", "rows"])
 def build_table(
-    offsets: tensor, table: tensor, groups: int, experts: int, rows: int, M: constexpr
+    offsets: tensor, table: tensor, groups: tensor, experts: tensor, rows: tensor, M: constexpr
 ) -> None:
     count = 0
     for first in range(0, groups, 512):
@@ -40,7 +40,7 @@ def build_table(
 
 
 @triton.jit
-def in_bands(index: tensor, height: tensor, width: tensor) -> tuple[tensor, tensor]:
+def in_bands(index: tensor, height: tensor, width: tensor) -> tl.tuple:
     """The row and column of the ``index``-th tile of a grid."""
     top = index // (_BAND * width) * _BAND
     band = tl.minimum(height - top, _BAND)
@@ -49,7 +49,7 @@ def in_bands(index: tensor, height: tensor, width: tensor) -> tuple[tensor, tens
 
 
 @triton.jit
-def locate(table: tensor, index: tensor, height: tensor, width: tensor) -> tuple[tensor, ...]:
+def locate(table: tensor, index: tensor, height: tensor, width: tensor) -> tl.tuple:
     """A tile's first row, its group's end, its group and its column number."""
     row, column = in_bands(index, height, width)
     entry = table + 1 + 3 * row

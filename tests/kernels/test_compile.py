@@ -1,0 +1,70 @@
+"""Every GPU kernel compiles for Ampere and Hopper, which needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+from puremoe.kernels.gpu import nvrtc
+
+TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
+CUDA = {"top_k", "count_chunks", "place", "gather", "combine", "row_dot", "fill_spare", "philox"}
+
+
+@pytest.mark.parametrize(("arch", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 has only 99.
+def test_the_layers_kernels_compile(arch, shared_kib):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.offline", str(arch)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout)
+    assert {kernel["name"] for kernel in kernels} == TRITON | CUDA
+    assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
+    on_hopper_units = {k["name"] for k in kernels if k["features"] == ["wgmma", "cp.async.bulk"]}
+    assert on_hopper_units == (TRITON - {"build_table"} if arch == 90 else set())
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUREMOE_CACHE", str(tmp_path))
+    return tmp_path
+
+
+def build():
+    return nvrtc.cubin("random.cu", (), (8, 0))
+
+
+def test_ranks_that_start_together_leave_one_whole_file(cache, monkeypatch):
+    with ThreadPoolExecutor(4) as pool:
+        codes = list(pool.map(lambda _: build(), range(4)))
+    assert len(list(cache.iterdir())) == 1
+    monkeypatch.setattr(nvrtc, "_compile", None)
+    assert set(codes) == {build()}
+
+
+def test_a_damaged_cache_entry_is_rebuilt(cache):
+    code = build()
+    (entry,) = cache.iterdir()
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert build() == code
+
+
+def test_an_unwritable_cache_is_no_error(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("PUREMOE_CACHE", str(cache / "file" / "below"))
+    assert build().startswith(b"\x7fELF")
+
+
+def test_a_failed_compilation_shows_the_log(cache):
+    with pytest.raises(RuntimeError, match='"nonsense" is undefined'):
+        nvrtc.cubin("routing.cu", ("VALUE=nonsense",), (8, 0))
