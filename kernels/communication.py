@@ -1,0 +1,226 @@
+"""The raw ``torch.distributed`` calls, on plain tensors. No input is ever written to.
+
+Where a tensor has a row for each rank, its rows are in the order of the mesh axis.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Newer torch has renamed these two, and warns about the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_DESCRIPTION_BYTES = 512
+_CHECKSUM_WORDS = 1 << 22
+
+
+class Channel:
+    """The ranks that differ from this one only along some mesh axes.
+
+    Args:
+        group: Their process group.
+        ranks: Their global ranks, in the axis's order. The group's own order may be another.
+        name: The axis, for error messages.
+        timeout: The group's timeout in seconds, for error messages.
+        check: Whether ranks compare what they are about to send before every call.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, ranks: list[int], name: str, timeout: float, check: bool
+    ) -> None:
+        self.group, self.name, self.timeout, self.check = group, name, timeout, check
+        self.size, self.index = len(ranks), ranks.index(dist.get_rank())
+        self.group_rank = [dist.get_group_rank(group, rank) for rank in ranks]
+        self.position = sorted(range(self.size), key=self.group_rank.__getitem__)
+        self.in_order = self.group_rank == sorted(self.group_rank)
+
+    def copy(self, x: Tensor, label: str) -> Tensor:
+        self._expect_replicated(x, label)
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def pick(self, x: Tensor, label: str) -> Tensor:
+        self._expect_replicated(x, label)
+        return x[self.index].clone(memory_format=torch.contiguous_format)
+
+    def sum(self, x: Tensor, label: str) -> Tensor:
+        self._agree("sum", label, x, x.shape)
+        total = x.to(_summable(x.dtype), memory_format=torch.contiguous_format, copy=True)
+        if total.numel():
+            self._call(dist.all_reduce, _numbers(total))
+        return total.to(x.dtype)
+
+    def gather(self, x: Tensor, label: str) -> Tensor:
+        self._agree("gather", label, x, x.shape)
+        return self._gather(x)
+
+    def scatter(self, x: Tensor, label: str) -> Tensor:
+        self._agree("scatter", label, x, x.shape)
+        pieces = self._reorder(x, self.position).to(_summable(x.dtype))
+        total = pieces.new_empty(x.shape[1:])
+        if total.numel():
+            self._call(reduce_scatter_single, _numbers(total), _numbers(pieces))
+        return total.to(x.dtype)
+
+    def exchange(self, x: Tensor, label: str) -> Tensor:
+        self._agree("exchange", label, x, x.shape)
+        out = x.new_empty(x.shape)
+        if out.numel():
+            self._call(dist.all_to_all_single, _bytes(out), _bytes(self._reorder(x, self.position)))
+        return self._reorder(out, self.group_rank)
+
+    def permute(self, x: Tensor, label: str, sources: Sequence[int]) -> Tensor:
+        """Rank ``i`` gets the value of rank ``sources[i]``, or zeros if that is -1."""
+        self._agree(f"permutation {hash(tuple(sources)) & 0xFFFFFF:06x}", label, x, x.shape)
+        sent = [x.nbytes * (sources[i] == self.index) for i in self.position]
+        received = [x.nbytes * (sources[self.index] == i) for i in self.position]
+        out = x.new_empty(x.shape) if any(received) else x.new_zeros(x.shape)
+        if out.numel():
+            # Unlike send and recv, this works on every backend and cannot deadlock.
+            buffers = _bytes(out)[: sum(received)], _bytes(x)[: sum(sent)]
+            self._call(dist.all_to_all_single, *buffers, received, sent)
+        return out
+
+    def ragged(
+        self, rows: Tensor, label: str, sent: Tensor, received: Tensor, capacity: int | None
+    ) -> Tensor:
+        """Exchange ``rows [*B, R, ...]`` by the counts ``[*B, n]``, giving ``[*B, capacity, ...]``.
+
+        Without a capacity there is room for the most rows that a member of the batch receives.
+        """
+        batch, (height, *row) = sent.shape[:-1], rows.shape[sent.ndim - 1 :]
+        self._agree("ragged exchange", label, rows, (*batch, "rows", *row))
+        sent, received = torch.stack([sent, received]).cpu().view(2, -1, self.size)
+        if capacity is None:
+            capacity = max(received.sum(1).tolist(), default=0)
+        result = rows.new_empty(*batch, capacity, *row)
+        out = result.view(len(sent) * capacity, *row)
+        rows = rows.reshape(len(sent) * height, *row)
+        leaving, arriving = int(sent.sum()), int(received.sum())
+        if len(sent) == 1 and self.in_order:
+            self._exchange_rows(out[:arriving], rows[:leaving], received, sent)
+            out[arriving:].zero_()
+        else:
+            packed = rows[self._wire_order(sent, height).to(rows.device)]
+            arrived = rows.new_empty(arriving, *row)
+            self._exchange_rows(arrived, packed, received, sent)
+            out.zero_()[self._wire_order(received, capacity).to(rows.device)] = arrived
+        return result
+
+    def disagreement(self, x: Tensor, label: str) -> tuple[Any, Any] | None:
+        """Two ranks' values for one entry of ``x``, if any differ by more than rounding."""
+        if self.size == 1 or not can_read(x):
+            return None
+        self._agree("comparison", label, x, x.shape)
+        count = x.new_full((), x.numel(), dtype=torch.int64)
+        checksums, counts = self._gather(torch.stack([_checksum(x), count])).T.tolist()
+        if len(set(counts)) > 1:
+            return f"{min(counts)} entries", f"{max(counts)} entries"
+        if len(set(checksums)) == 1:
+            return None
+        # Kernels that use atomics round differently from rank to rank, and that is no mistake.
+        values = self._gather(_numbers(x))
+        if values.is_floating_point():
+            values = values.float() if values.itemsize == 1 else values
+            slack = 16 * torch.finfo(values.dtype).eps * values.nan_to_num(0, 0, 0).abs().max()
+            differs = ~values.isclose(values[0], rtol=0, atol=slack.item(), equal_nan=True)
+        else:
+            differs = values != values[0]
+        if not differs.any():
+            return None
+        rank, entry = divmod(int(differs.flatten().byte().argmax()), values.shape[1])
+        return values[0, entry].item(), values[rank, entry].item()
+
+    def _gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size, *x.shape)
+        if out.numel():
+            self._call(all_gather_single, _bytes(out), _bytes(x))
+        return self._reorder(out, self.group_rank)
+
+    def _exchange_rows(self, out: Tensor, rows: Tensor, received: Tensor, sent: Tensor) -> None:
+        width = math.prod(rows.shape[1:]) * rows.itemsize
+        splits = [(counts.sum(0)[self.position] * width).tolist() for counts in (received, sent)]
+        if width:
+            self._call(dist.all_to_all_single, _bytes(out), _bytes(rows), *splits)
+
+    def _wire_order(self, counts: Tensor, height: int) -> Tensor:
+        """The rows in use of a ``[B * height]`` buffer, by peer and then by member of the batch."""
+        starts = (
+            counts.cumsum(1) - counts + height * torch.arange(len(counts), device="cpu")[:, None]
+        )
+        starts, lengths = (table.T[self.position].flatten() for table in (starts, counts))
+        shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
+        return shifts + torch.arange(len(shifts), device="cpu")
+
+    def _reorder(self, x: Tensor, order: list[int]) -> Tensor:
+        # Indexing with a list would copy it to the device, which waits for the device.
+        return x if self.in_order else torch.stack([x[i] for i in order])
+
+    def _agree(self, action: str, label: str, x: Tensor, shape: Sequence[int | str]) -> None:
+        """Backends abort, hang or deliver garbage when ranks send different things."""
+        if not self.check or not can_read(x):
+            return
+        text = f"{action} of {x.dtype} [{', '.join(map(str, shape))}] for {label}"
+        padded = text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(x.device)
+        texts = [
+            bytes(row).decode(errors="replace").rstrip() for row in self._gather(mine).tolist()
+        ]
+        for index, other in enumerate(texts):
+            if other != texts[0]:
+                raise ValueError(
+                    f"the ranks of mesh axis {self.name} disagree: rank 0 has a {texts[0]}, "
+                    f"but rank {index} has a {other}"
+                )
+
+    def _expect_replicated(self, x: Tensor, label: str) -> None:
+        if self.check and (values := self.disagreement(x, label)):
+            raise ValueError(
+                f"{label} (in backward, its gradient) must be replicated along mesh axis "
+                f"{self.name}, but one rank has {values[0]} where another has {values[1]}. "
+                "A pvary is missing after it, or is one too many."
+            )
+
+    def _call(self, collective: Callable[..., Any], *args: Any) -> None:
+        try:
+            collective(*args, group=self.group)
+        except RuntimeError as error:
+            error.add_note(
+                f"This was a collective over mesh axis {self.name}. It fails if one of the "
+                f"{self.size} ranks has died, or does not make the call within {self.timeout:g} s."
+            )
+            raise
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether the host may look at ``x``, which it may not while a CUDA graph is being captured."""
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _flat(x: Tensor) -> Tensor:
+    # A contiguous tensor of one entry, or none, may have any stride, which view(dtype) refuses.
+    return x.contiguous().as_strided((x.numel(),), (1,))
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """Backends know only some dtypes, so whatever is merely moved travels as bytes."""
+    return _flat(x).view(torch.uint8)
+
+
+def _numbers(x: Tensor) -> Tensor:
+    return _flat(torch.view_as_real(x) if x.is_complex() else x)
+
+
+def _summable(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype == torch.int16 else dtype
+
+
+def _checksum(x: Tensor) -> Tensor:
+    """Fletcher's sum of running sums, which also notices entries that have changed places."""
+    words = _bytes(x).view({1: torch.uint8, 2: torch.int16}.get(x.itemsize, torch.int32))
+    parts = [part.cumsum(0).sum() for part in words.split(_CHECKSUM_WORDS)]
+    return torch.stack(parts).cumsum(0).sum()

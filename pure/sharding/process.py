@@ -1,0 +1,127 @@
+"""A mesh with one process for each rank, on ``torch.distributed``."""
+
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from puremoe.kernels import process_groups
+from puremoe.pure.sharding.mesh import Frame, Mesh, call_within, frames
+from puremoe.pure.sharding.transport import ProcessGroup
+
+T = TypeVar("T")
+
+
+def process_mesh(
+    device_mesh: DeviceMesh | None = None,
+    /,
+    *,
+    backend: str | None = None,
+    timeout: float = 600.0,
+    check: bool = False,
+    **sizes: int,
+) -> "ProcessMesh":
+    """A mesh of the processes that ``torchrun`` started. All of them must make the call.
+
+    Args:
+        device_mesh: A ``DeviceMesh`` with named dimensions, to use in place of ``sizes``.
+        backend: Any that ``torch.distributed`` has. By default the one already in use; failing
+            that, gloo for CPU tensors and the accelerator's own (NCCL on CUDA) for the rest.
+        timeout: Seconds after which a collective along any axis gives up on a missing rank.
+        check: Before every collective, forward or backward, compare shapes and dtypes between
+            ranks, and values that should be replicated. For debugging: each comparison costs a
+            message and a wait for the device.
+        sizes: The size of each axis, by name. Their product is the number of processes.
+    """
+    if not isinstance(timeout, (int, float)) or not timeout > 0:
+        raise ValueError(f"process_mesh: timeout is {timeout!r}, not a positive number of seconds")
+    if device_mesh is not None:
+        if not isinstance(device_mesh, DeviceMesh) or sizes:
+            raise TypeError("process_mesh: give either a DeviceMesh or sizes by name, as in ep=4")
+        if not device_mesh.mesh_dim_names:
+            raise ValueError("process_mesh: the DeviceMesh needs mesh_dim_names")
+        if device_mesh.get_coordinate() is None:
+            raise ValueError(f"process_mesh: rank {dist.get_rank()} is not in {device_mesh}")
+        sizes = dict(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
+        backend = backend or dist.get_backend(device_mesh.get_group(0))
+    return ProcessMesh(sizes, device_mesh, backend, timeout, check)
+
+
+class ProcessMesh(Mesh):
+    """What ``process_mesh`` returns. As a context manager, it closes itself at the end.
+
+    Attributes:
+        device: This rank's device.
+        coordinates: This rank's position along each axis, by name.
+    """
+
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        device_mesh: DeviceMesh | None,
+        backend: str | None,
+        timeout: float,
+        check: bool,
+    ) -> None:
+        super().__init__("process_mesh", sizes)
+        if device_mesh is None:
+            if self.size != (world := process_groups.world_size()):
+                raise ValueError(
+                    f"{self} has {self.size} ranks, but the job has {world}. Start {self.size} "
+                    "processes with torchrun, or use simulated_mesh."
+                )
+            process_groups.start(backend, timeout)
+            ranks = torch.arange(self.size, device="cpu").view(*sizes.values())
+            self.device = process_groups.local_device(backend)
+        else:
+            ranks = device_mesh.mesh
+            self.device = process_groups.local_device(backend, device_mesh.device_type)
+        place = (ranks == dist.get_rank()).nonzero()[0].tolist()
+        self.coordinates: dict[str, int] = dict(zip(sizes, place, strict=True))
+        self._groups = process_groups.Groups(ranks, list(sizes), backend, timeout, check)
+        self._device_mesh = device_mesh
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The same ranks as a ``DeviceMesh``, for DTensor and whatever else in torch needs one."""
+        if self._device_mesh is None:
+            along = [process_groups.channel(self._address((axis,))).group for axis in self.shape]
+            self._device_mesh = DeviceMesh.from_group(
+                along, self.device.type, self._groups.ranks, mesh_dim_names=tuple(self.shape)
+            )
+        return self._device_mesh
+
+    def close(self) -> None:
+        """Free the mesh's connections. Other meshes, and a wrapped ``DeviceMesh``, live on."""
+        self._groups.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(self, f: Callable[[], T], device: torch.device | None) -> T:
+        return call_within((*frames(), Frame(self, {})), f)
+
+    def group(self, axes: tuple[str, ...], indices: Mapping[str, Tensor]) -> ProcessGroup:
+        sizes = [self.shape[axis] for axis in axes]
+        return ProcessGroup(axes, sizes, self._address(axes), self.device, self._groups.check)
+
+    def replicated(self, x: Tensor, axes: tuple[str, ...], label: str, *, compare: bool) -> Tensor:
+        return self._compared(x, axes, label, backward=False) if compare else x
+
+    def replicated_gradient(self, x: Tensor, axes: tuple[str, ...], label: str) -> Tensor:
+        """``x``, whose gradient raises an error if it differs along ``axes``."""
+        return self._compared(x, axes, label, backward=True)
+
+    def _compared(self, x: Tensor, axes: tuple[str, ...], label: str, *, backward: bool) -> Tensor:
+        axes = tuple([axis for axis in axes if self.shape[axis] > 1])
+        return self.group(axes, {}).labelled(label).compared(x, backward=backward) if axes else x
+
+    def _address(self, axes: tuple[str, ...]) -> str:
+        dims = [str(list(self.shape).index(axis)) for axis in axes]
+        return f"{self._groups.serial}:{','.join(dims)}"

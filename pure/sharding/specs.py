@@ -1,0 +1,95 @@
+"""Specs: which mesh axes cut each dimension of a tensor."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from puremoe.pure import tree
+from puremoe.pure.sharding.mesh import Axis, axis_names
+from puremoe.pure.tree import Tree
+
+Layout = tuple[tuple[str, ...], ...]
+
+
+class P:
+    """How a tensor is laid out on a mesh. It is replicated along every axis that is not named.
+
+    Args:
+        axes: For each leading dimension, the axis that cuts it into equal pieces, or ``None``.
+            With a tuple of axes the first cuts the dimension, and the next cuts each piece.
+
+    Attributes:
+        dims: A tuple of axis names for each dimension, up to the last one that is cut.
+        axes: All the names.
+
+    >>> P(None, ("dp", "ep")).dims
+    ((), ('dp', 'ep'))
+    """
+
+    def __init__(self, *axes: Axis | None) -> None:
+        dims = [() if axis is None else axis_names("P", axis) for axis in axes]
+        while dims and not dims[-1]:
+            dims.pop()
+        self.dims: Layout = tuple(dims)
+        self.axes = tuple([name for names in dims for name in names])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, P) and self.dims == other.dims
+
+    def __hash__(self) -> int:
+        return hash(self.dims)
+
+    def __repr__(self) -> str:
+        entries = [names if len(names) > 1 else names[0] if names else None for names in self.dims]
+        return f"P({', '.join([repr(entry) for entry in entries])})".replace("'", '"')
+
+
+def leaf_names(values: Tree, root: str) -> list[str]:
+    """``tree.paths``, in a form that ``torch.compile`` can trace."""
+    if isinstance(values, Tensor):
+        return [root]
+    if not torch.compiler.is_compiling():
+        return tree.paths(values, root)
+    paths = tree.flatten(values)[1].paths()
+    return [root + "".join([f"[{key!r}]" for key in path]).replace("'", '"') for path in paths]
+
+
+def leaf_specs(who: str, specs: Tree, values: Tree, root: str) -> list[P]:
+    """The spec of each leaf of ``values``, of which ``specs`` is a prefix. ``None`` is ``P()``."""
+    if isinstance(specs, P) and isinstance(values, Tensor):
+        return [specs]
+    try:
+        found = tree.broadcast(specs, values)
+    except ValueError as error:
+        raise ValueError(f"{who}: the specs for {root} do not fit its structure: {error}") from None
+    for spec in found:
+        if spec is not None and not isinstance(spec, P):
+            raise TypeError(f"{who}: the specs for {root} hold {spec!r}, where a P(...) belongs")
+    return [P() if spec is None else spec for spec in found]
+
+
+def check_spec(who: str, name: str, x: object, spec: P, sizes: Mapping[str, int]) -> None:
+    """Raise unless ``spec`` can describe the leaf ``x`` on a mesh with these axes."""
+    for axis in spec.axes:
+        if axis not in sizes:
+            raise ValueError(
+                f'{who}: {name} has spec {spec}, but there is no axis "{axis}" in a mesh of {sizes}'
+            )
+        if spec.axes.count(axis) > 1:
+            raise ValueError(f'{who}: {name} has spec {spec}, which uses mesh axis "{axis}" twice')
+    if spec.dims and not isinstance(x, Tensor):
+        raise TypeError(f"{who}: {name} has spec {spec}, but is a {type(x).__name__}, not a tensor")
+    if isinstance(x, Tensor) and len(spec.dims) > x.ndim:
+        raise ValueError(
+            f"{who}: {name} has shape {list(x.shape)}, but its spec {spec} is for at least "
+            f"{len(spec.dims)} dimensions"
+        )
+
+
+def indivisible(who: str, name: str, length: int, dim: int, axes: Axis, size: int) -> ValueError:
+    what = "rows" if dim == 0 else f"entries along dimension {dim}"
+    axis = " x ".join([f'"{axis}"' for axis in axis_names(who, axes)])
+    return ValueError(
+        f"{who}: {name} has {length} {what}, which mesh axis {axis} of size {size} does not divide"
+    )

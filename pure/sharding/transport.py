@@ -1,0 +1,181 @@
+"""Collectives between processes, as primitives.
+
+Each is linear, so forward mode is the collective itself and backward is its partner. Under ``vmap``
+the batch travels in one message. The ranks are named by an argument, not by the running mesh,
+because backward may run later and on another thread.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.process_groups import channel
+from puremoe.pure.primitive import Rule, batch_at, multilinear
+from puremoe.pure.sharding.mesh import Group
+
+_WHERE = "str address, int n, str label"
+
+# Above this many entries, a maximum is worth a second message that saves gathering n copies.
+_LARGE = 1 << 16
+
+
+class ProcessGroup(Group):
+    def __init__(
+        self,
+        axes: tuple[str, ...],
+        sizes: Sequence[int],
+        address: str,
+        device: torch.device,
+        checks: bool,
+        label: str = "x",
+    ) -> None:
+        super().__init__(axes, sizes)
+        self.address, self.device, self.checks, self.packs = address, device, checks, not checks
+        self.where = address, self.size, label
+
+    def labelled(self, label: str) -> "ProcessGroup":
+        return ProcessGroup(self.axes, self.sizes, self.address, self.device, self.checks, label)
+
+    def index(self) -> Tensor:
+        return self.pick(torch.arange(self.size, device=self.device))
+
+    def stack(self, x: Tensor) -> Tensor:
+        return _stack(x, *self.where)
+
+    def pick(self, x: Tensor) -> Tensor:
+        return _pick(x, *self.where)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return _sum(x, *self.where)
+
+    def vary(self, x: Tensor) -> Tensor:
+        return _vary(x, *self.where)
+
+    def max(self, x: Tensor) -> Tensor:
+        # The backends' own maximum loses a NaN or keeps it, depending on which rank holds it.
+        count = x.numel()
+        if count <= _LARGE:
+            return super().max(x)
+        pieces = torch.cat([x.flatten(), x.new_zeros(-count % self.size)]).view(self.size, -1)
+        return self.stack(self.exchange(pieces).amax(0)).flatten()[:count].view(x.shape)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return _gather(x, *self.where)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        return _scatter(x, *self.where)
+
+    def exchange(self, x: Tensor) -> Tensor:
+        return _exchange(x, *self.where)
+
+    def permute(self, x: Tensor, sources: list[int]) -> Tensor:
+        return _permute(x, *self.where, sources)
+
+    def ragged(self, rows: Tensor, table: Tensor, capacity: int | None) -> Tensor:
+        if capacity is None and torch.compiler.is_compiling():
+            capacity = self.size * rows.shape[0]
+        return _ragged(rows, *self.where, self.pick(table), self.pick(table.T), capacity)
+
+    def compared(self, x: Tensor, *, backward: bool) -> Tensor:
+        """A copy of ``x``. Raises if the ranks' values differ or, if ``backward``, gradients."""
+        return _compared(x, *self.where, backward)
+
+
+def _collective(
+    name: str,
+    kernel: str | Rule,
+    transpose: Rule,
+    *,
+    takes_rows: bool = False,
+    gives_rows: bool = False,
+    extra: str = "",
+) -> Callable[..., Tensor]:
+    """A linear map from ``[...]``, or ``[n, ...]`` if it takes rows, to one of the same two.
+
+    ``kernel`` may name a method of ``Channel``. ``transpose`` takes what the operation takes.
+    """
+
+    def call_channel(x: Tensor, address: str, n: int, *rest: Any) -> Tensor:
+        return getattr(channel(address), str(kernel))(x, *rest)
+
+    def fake(x: Tensor, address: str, n: int, *rest: Any) -> Tensor:
+        return x.new_empty((n,) * gives_rows + x.shape[takes_rows:])
+
+    def batch(size: int, dims: Sequence[int | None], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        return op(batch_at(x, dims[0], size, int(takes_rows)), *rest), int(gives_rows)
+
+    op = multilinear(
+        f"{name}(Tensor x, {_WHERE}{extra}) -> Tensor",
+        kernel=call_channel if isinstance(kernel, str) else kernel,
+        fake=fake,
+        batch=batch,
+        transposes=[lambda g, x, *rest: transpose(g, *rest)],
+    )
+    return op
+
+
+def _permute_back(g: Tensor, address: str, n: int, label: str, sources: list[int]) -> Tensor:
+    targets = [sources.index(i) if i in sources else -1 for i in range(n)]
+    return _permute(g, address, n, label, targets)
+
+
+def _compare(x: Tensor, address: str, n: int, label: str, backward: bool) -> Tensor:
+    ranks = channel(address)
+    if not backward and (values := ranks.disagreement(x, label)):
+        raise ValueError(
+            f"{label} is declared replicated, but the {n} ranks of mesh axis {ranks.name} differ: "
+            f"one has {values[0]} where another has {values[1]}. A value may be missing a psum, "
+            "and a gradient a pvary; check_gradients finds where."
+        )
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_sum: Rule = _collective("psum", "sum", lambda *args: _vary(*args))
+_vary: Rule = _collective("pvary", "copy", _sum)
+_stack: Rule = _collective("unshard", "gather", lambda *args: _pick(*args), gives_rows=True)
+_pick: Rule = _collective("shard", "pick", _stack, takes_rows=True)
+_gather: Rule = _collective("all_gather", "gather", lambda *args: _scatter(*args), gives_rows=True)
+_scatter: Rule = _collective("psum_scatter", "scatter", _gather, takes_rows=True)
+_exchange: Rule = _collective(
+    "all_to_all", "exchange", lambda *args: _exchange(*args), takes_rows=True, gives_rows=True
+)
+_permute: Rule = _collective("ppermute", "permute", _permute_back, extra=", int[] sources")
+_compared: Rule = _collective(
+    "compared",
+    _compare,
+    lambda g, address, n, label, backward: _compared(g, address, n, label, not backward),
+    extra=", bool backward",
+)
+
+
+# The ragged exchange takes rows [*B, R, ...] and counts [*B, n]. Only vmap makes a B.
+
+
+def _ragged_fake(rows: Tensor, *args: Any) -> Tensor:
+    *_, received, capacity = args
+    height = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
+    return rows.new_empty(*received.shape[:-1], height, *rows.shape[received.ndim :])
+
+
+def _ragged_batch(size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+    rows, *_, sent, _, _ = args
+    if all(dim is None for dim in dims[1:]):  # With the same counts for all, rows just get wider.
+        return _ragged(batch_at(rows, dims[0], size, sent.ndim), *args[1:]), sent.ndim
+    return _ragged(*(batch_at(x, dim, size) for x, dim in zip(args, dims, strict=True))), 0
+
+
+def _ragged_back(g: Tensor, rows: Tensor, *args: Any) -> Tensor:
+    *where, sent, received, _ = args
+    return _ragged(g, *where, received, sent, rows.shape[sent.ndim - 1])
+
+
+_ragged: Rule = multilinear(
+    f"ragged_all_to_all(Tensor rows, {_WHERE}, Tensor sent, Tensor received, SymInt? capacity)"
+    " -> Tensor",
+    kernel=lambda rows, address, n, *rest: channel(address).ragged(rows, *rest),
+    fake=_ragged_fake,
+    batch=_ragged_batch,
+    transposes=[_ragged_back],
+)
