@@ -1,0 +1,68 @@
+import re
+
+import pytest
+import torch
+
+import puremoe as pm
+from puremoe import P
+
+MESH = pm.simulated_mesh(dp=2, tp=2)
+SPECS = {"scale": P(), "up": P(None, "tp"), "down": P("tp"), "step": P()}, P("dp")
+
+
+def one_device(params, x):
+    return (((x * params["scale"]) @ params["up"]).tanh() @ params["down"]).sin().sum()
+
+
+def check(*, without=None, extra=None, **options):
+    """Check a tensor- and data-parallel MLP that lacks one of its collectives, or has one more."""
+
+    def step(name, collective, x, axis):
+        x = x if name == without else collective(x, axis)
+        return collective(x, axis) if name == extra else x
+
+    def loss(params, x):
+        p = {name: step(name, pm.pvary, leaf, "dp") for name, leaf in params.items()}
+        hidden = (step("copy", pm.pvary, x * p["scale"], "tp") @ p["up"]).tanh()
+        y = step("reduce", pm.psum, hidden @ p["down"], "tp")
+        return step("total", pm.psum, y.sin().sum(), "dp")
+
+    params = {"scale": torch.randn(3), "up": torch.randn(3, 4), "down": torch.randn(4, 3)}
+    params["step"] = torch.tensor(7)
+    pm.check_gradients(loss, MESH, params, torch.randn(6, 3), in_specs=SPECS, **options)
+
+
+def blamed(**options):
+    try:
+        check(**options)
+    except AssertionError as error:
+        return set(re.findall(r"\S+(?=: off by)|psum is missing", str(error)))
+    return set()
+
+
+EVERY_PARAMETER = {'params["scale"]', 'params["up"]', 'params["down"]'}
+
+
+@pytest.mark.parametrize("reference", [None, one_device])
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [
+        ({}, set()),
+        ({"without": "up"}, {'params["up"]'}),
+        ({"extra": "down"}, {'params["down"]'}),
+        ({"without": "copy"}, {'params["scale"]', "x"}),
+        ({"without": "reduce"}, {"psum is missing", "x", *EVERY_PARAMETER}),
+    ],
+)
+def test_the_leaves_that_differ_are_named(mistake, expected, reference):
+    assert blamed(**mistake, argnums=(0, 1), reference=reference) == expected
+
+
+def test_a_loss_that_is_not_summed_is_reported():
+    assert blamed(without="total", reference=one_device) == {"psum is missing"}
+
+
+def test_only_the_chosen_arguments_are_checked():
+    assert blamed(without="copy") == {'params["scale"]'}
+    with pytest.raises(ValueError, match="argnums is 2, but there are 2 arguments"):
+        check(argnums=2)

@@ -1,0 +1,115 @@
+"""A pytree with a checked spec for each leaf, and its way into and out of a mesh."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.pure import tree
+from puremoe.pure.sharding.collectives import shard, unshard
+from puremoe.pure.sharding.mesh import Mesh
+from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs
+from puremoe.pure.tree import Tree
+
+
+class Placed:
+    """The leaves of some trees, each with its name and its spec.
+
+    Args:
+        who: The public function, for error messages.
+        trees: The trees, which ``specs`` and ``roots`` match one for one.
+        roots: What the user calls each tree.
+    """
+
+    def __init__(
+        self,
+        who: str,
+        mesh: Mesh,
+        trees: Sequence[Tree],
+        specs: Sequence[Tree],
+        roots: Sequence[str],
+    ) -> None:
+        require_mesh(who, mesh)
+        self.who, self.mesh = who, mesh
+        self.leaves, self.structure = tree.flatten(tuple(trees))
+        self.names: list[str] = []
+        self.specs: list[P] = []
+        for values, prefix, root in zip(trees, specs, roots, strict=True):
+            self.names += leaf_names(values, root)
+            self.specs += leaf_specs(who, prefix, values, root)
+        for name, x, spec in zip(self.names, self.leaves, self.specs, strict=True):
+            check_spec(who, name, x, spec, mesh.shape)
+
+    def trees(self) -> tuple[Tree, ...]:
+        return tree.unflatten(self.structure, self.leaves)
+
+    def device(self) -> torch.device | None:
+        """Where the tensors are. A scalar may be on the CPU beside others that are not."""
+        tensors = [x for x in self.leaves if isinstance(x, Tensor)]
+        tensors = [x for x in tensors if x.ndim] + tensors
+        return tensors[0].device if tensors else None
+
+    def on_copies(self, f: Callable[[Tensor, tuple[str, ...], str], Tensor]) -> None:
+        """Replace each tensor with ``f(tensor, the axes it is replicated along, its name)``."""
+        for i, (x, spec) in enumerate(zip(self.leaves, self.specs, strict=True)):
+            if isinstance(x, Tensor):
+                axes = tuple([axis for axis in self.mesh.shape if axis not in spec.axes])
+                self.leaves[i] = f(x, axes, self.names[i])
+
+    def shard(self) -> None:
+        for name, x, spec in zip(self.names, self.leaves, self.specs, strict=True):
+            for dim, axes in enumerate(spec.dims):
+                n = math.prod([self.mesh.shape[axis] for axis in axes])
+                if x.shape[dim] % n:
+                    raise indivisible(self.who, name, x.shape[dim], dim, axes, n)
+        self._along_cuts(shard)
+
+    def unshard(self) -> None:
+        self._along_cuts(unshard)
+
+    def _along_cuts(self, collective: Callable[..., list[Tensor]]) -> None:
+        """One call for all the leaves that are cut alike, so that the small ones share messages."""
+        cuts: dict[tuple[int, tuple[str, ...]], list[int]] = {}
+        for i, spec in enumerate(self.specs):
+            for dim, axes in enumerate(spec.dims):
+                if axes:
+                    cuts.setdefault((dim, axes), []).append(i)
+        for (dim, axes), members in cuts.items():
+            results = collective([self.leaves[i] for i in members], axes, dim=dim)
+            for i, x in zip(members, results, strict=True):
+                self.leaves[i] = x
+
+
+def require_mesh(who: str, mesh: object) -> None:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"{who}: mesh is a {type(mesh).__name__}. Make one with simulated_mesh, or with "
+            "process_mesh, which also takes a DeviceMesh."
+        )
+
+
+def place_arguments(
+    who: str, mesh: Mesh, args: Sequence[Any], in_specs: Tree, names: Sequence[str]
+) -> Placed:
+    """``in_specs`` is a tuple with an entry for each argument, or else serves for all of them."""
+    specs = in_specs if type(in_specs) in (tuple, list) else [in_specs] * len(args)
+    if len(specs) != len(args):
+        raise ValueError(
+            f"{who}: in_specs has {len(specs)} entries, but there are {len(args)} arguments"
+        )
+    roots = [names[i] if i < len(names) else f"args[{i}]" for i in range(len(args))]
+    return Placed(who, mesh, args, specs, roots)
+
+
+def parameter_names(f: Callable[..., Any]) -> list[str]:
+    """The names of the positional parameters of ``f``, as far as they can be known."""
+    if torch.compiler.is_compiling():
+        return []
+    try:
+        parameters = inspect.signature(f).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
