@@ -17,6 +17,8 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 
 _DESCRIPTION_BYTES = 512
 _CHECKSUM_WORDS = 1 << 22
+# From here on, copying a tensor takes longer than a round of messages.
+_LARGE_BYTES = 1 << 20
 
 
 class Channel:
@@ -49,6 +51,8 @@ class Channel:
 
     def sum(self, x: Tensor, label: str) -> Tensor:
         self._agree("sum", label, x, x.shape)
+        if x.nbytes >= _LARGE_BYTES and x.numel() % self.size == 0 and self._on_gloo(x):
+            return self._sum_by_pieces(x)
         total = x.to(_summable(x.dtype), memory_format=torch.contiguous_format, copy=True)
         if total.numel():
             self._call(dist.all_reduce, _numbers(total))
@@ -134,6 +138,27 @@ class Channel:
             return None
         rank, entry = divmod(int(differs.flatten().byte().argmax()), values.shape[1])
         return values[0, entry].item(), values[rank, entry].item()
+
+    def _on_gloo(self, x: Tensor) -> bool:
+        return x.is_cpu and "cpu:gloo" in dist.get_backend_config(self.group)
+
+    def _sum_by_pieces(self, x: Tensor) -> Tensor:
+        """Each rank sums one piece and hands it round, which saves copying ``x`` for all_reduce."""
+        total = x.new_empty(x.shape)
+        self._call(dist.all_to_all_single, _bytes(total), _bytes(x))
+        theirs = dict(enumerate(total.view(self.size, -1)))
+        mine = theirs.pop(self.group.rank())
+        for piece in theirs.values():
+            mine += piece
+
+        def hand_round(group: dist.ProcessGroup) -> None:
+            pending = [dist.irecv(_bytes(x), group=group, group_src=i) for i, x in theirs.items()]
+            pending += [dist.isend(_bytes(mine), group=group, group_dst=i) for i in theirs]
+            for work in filter(None, pending):
+                work.wait()
+
+        self._call(hand_round)
+        return total
 
     def _gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)

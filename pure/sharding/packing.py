@@ -24,6 +24,7 @@ class Leaves:
         self.who, self.values, self.group, self.root = who, values, group, root
         # A lone tensor is the common case, and torch.compile is slow to trace any flattening.
         lone = isinstance(values, Tensor)
+        self.structure: tree.Structure | None
         self.tensors, self.structure = ([values], None) if lone else tree.flatten(values)
         for i, x in enumerate(self.tensors):
             if not isinstance(x, Tensor):
