@@ -33,14 +33,14 @@ def forward(
         return x.new_zeros((*x.shape[:-1], down.shape[-2])), pre
     sources, width = sources.contiguous(), down.shape[-1]
     schedule = Schedule.of(offsets, sources.shape[-1], x.dtype)
-    tiles = tiling.choose("activate", x.device, x.dtype, schedule.m, *up.shape[-2:])
+    tiles = tiling.choose("activate", x.device, x.dtype, schedule.m, up.shape[-2])
     if activation in GATED:
         tiles = tiles._replace(n=tiles.n // 2)  # A gate and an up column make one hidden unit.
     hidden = x.new_empty((*sources.shape, width))
     schedule.launch(
         products.activate,
         tiles,
-        operands.rows(x),
+        _operand(x, _dispatched("activate", x, up.shape[-2], targets, sources), tiles),
         up,
         width,
         sources,
@@ -75,23 +75,19 @@ def backward(
         return [grad for grad, need in zip(zeros, needs, strict=True) if need]
     dy, sources, offsets = dy.contiguous(), sources.contiguous(), offsets.contiguous()
     schedule = Schedule.of(offsets, sources.shape[-1], x.dtype)
+    d_out = _dispatched("outer", dy, down.shape[-1], targets, sources)
     d_pre, scaled_hidden, d_weights = _pull_back(
-        schedule, dy, weights, down, sources, pre, activation
+        schedule, dy, d_out, weights, down, sources, pre, activation
     )
-
-    def dispatched(tokens: Tensor, other: Tensor) -> Tensor | Gathered:
-        if tiling.gathers_in_place(other.shape[-1]):
-            return Gathered(tokens, sources, targets.shape[-1])
-        return permute.gather(tokens, None, targets, sources)
-
     dx = d_up = d_bias = d_down = None
     if needs[4]:
-        d_down = grouped_outer(dispatched(dy, scaled_hidden), scaled_hidden, offsets, keep)
-    del scaled_hidden
+        d_down = grouped_outer(d_out, scaled_hidden, offsets, keep)
+    del d_out, scaled_hidden
     if needs[0]:
         dx = permute.combine(schedule.matmul(d_pre, up.mT), None, targets, sources)
     if needs[2]:
-        d_up = grouped_outer(d_pre, dispatched(x, d_pre), offsets, keep)
+        rows = _dispatched("outer", x, up.shape[-2], targets, sources)
+        d_up = grouped_outer(d_pre, rows, offsets, keep)
     if needs[3]:
         d_bias = grouped_outer(d_pre, x.new_ones((*sources.shape, 1)), offsets, keep).squeeze(-1)
     grads = dx, d_weights if needs[1] else None, d_up, d_bias, d_down
@@ -101,20 +97,21 @@ def backward(
 def _pull_back(
     schedule: Schedule,
     dy: Tensor,
+    d_out: Tensor | Gathered,
     weights: Tensor,
     down: Tensor,
     sources: Tensor,
     pre: Tensor,
     activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    depth, width = down.shape[-2:]
-    tiles = tiling.choose("pull_back", dy.device, dy.dtype, schedule.m, width, depth)
+    width = down.shape[-1]
+    tiles = tiling.choose("pull_back", dy.device, dy.dtype, schedule.m, width)
     d_pre, scaled_hidden = pre.new_empty(pre.shape), pre.new_empty((*sources.shape, width))
     shares = weights.new_zeros((cdiv(width, tiles.n), *weights.shape))
     schedule.launch(
         products.pull_back,
         tiles,
-        operands.rows(dy),
+        _operand(dy, d_out, tiles),
         down.mT,
         width,
         sources,
@@ -129,6 +126,23 @@ def _pull_back(
         **_constants(activation),
     )
     return d_pre, scaled_hidden, shares.sum(0)
+
+
+def _dispatched(
+    job: str, x: Tensor, width: int, targets: Tensor, sources: Tensor
+) -> Tensor | Gathered:
+    if tiling.copies_rows(job, width):
+        return permute.gather(x, None, targets, sources)
+    return Gathered(x, sources, targets.shape[-1])
+
+
+def _operand(x: Tensor, rows: Tensor | Gathered, tiles: tiling.Tiling) -> tuple[Any, int | None]:
+    """The dispatched rows if the copy engine can read them, and otherwise the tokens to gather."""
+    if tiles.tma and isinstance(rows, Tensor):
+        operand, stride = operands.rows(rows, (tiles.m, tiles.k))
+        if stride is None:
+            return operand, None
+    return operands.rows(x)
 
 
 def _constants(activation: str) -> dict[str, Any]:

@@ -64,9 +64,9 @@ class Schedule(NamedTuple):
 
     def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
         """The product, with its spare rows left unwritten."""
-        width, depth = weight.shape[-2:]
+        width = weight.shape[-2]
         out = rows.new_empty((*rows.shape[:-1], width))
-        tiles = tiling.choose("plain", rows.device, rows.dtype, self.m, width, depth)
+        tiles = tiling.choose("plain", rows.device, rows.dtype, self.m, width)
         a = operands.rows(rows, (tiles.m, tiles.k) if tiles.tma else None)
         self.launch(products.plain, tiles, a, weight, width, out)
         return out
@@ -98,9 +98,8 @@ def grouped_outer(a: Tensor | Gathered, b: Tensor | Gathered, offsets: Tensor, k
     rows = (right if isinstance(a, Gathered) else left).shape[-2]
     gathered = next((side for side in (a, b) if isinstance(side, Gathered)), None)
     m = tiling.tile_rows(out.dtype, rows / experts)
-    tiles = tiling.choose(
-        "gathered" if gathered else "outer", out.device, out.dtype, m, width, height
-    )
+    job = "outer" if gathered is None else "left gathered" if gathered is a else "right gathered"
+    tiles = tiling.choose(job, out.device, out.dtype, m, width)
 
     def describe(side: Tensor | Gathered, columns: int) -> tuple[Any, ...]:
         if isinstance(side, Gathered):

@@ -31,18 +31,34 @@ def tile_rows(dtype: torch.dtype, mean_rows: float) -> int:
 
 
 @cache
-def choose(
-    job: str, device: torch.device, dtype: torch.dtype, m: int, width: int, depth: int
-) -> Tiling:
-    hopper = properties(device).major == 9
+def choose(job: str, device: torch.device, dtype: torch.dtype, m: int, width: int) -> Tiling:
+    """The tiling for one of the kernels, whose result has ``width`` columns."""
     if dtype.itemsize == 8:
-        return Tiling(64, 64, 16, 4, 2, resident=2)
+        return Tiling(64, 64, 16, warps=4, stages=2, resident=2)
     if dtype.itemsize == 4:
-        return Tiling(m, 128, 16, 8, 3, resident=1)
-    if not hopper or m < 128 or width <= 128:
-        return Tiling(m, 128, 32, 4, 3, resident=2, tma=hopper)
-    return Tiling(128, 256, 64, 8, 3, tma=True)
+        return Tiling(m, 128, 16, warps=8, stages=3)
+    if properties(device).major != 9:  # Within the 99 KiB of the smallest Ampere cards.
+        return Tiling(m, 128, 32, warps=4, stages=4, resident=2)
+    if m < 128 or (width <= 128 and "gathered" not in job):
+        return Tiling(m, 128, 64, warps=4, stages=3, resident=2, tma=True)
+    return _HOPPER[job]
 
 
-def gathers_in_place(width: int) -> bool:
-    return width <= 512
+def copies_rows(job: str, width: int) -> bool:
+    """Whether to dispatch into memory for a product that is ``width`` wide, or gather inside it.
+
+    Gathering slows each column of tiles, and a copy costs the same however many there are.
+    """
+    return width > (2048 if job == "activate" else 512)
+
+
+_HOPPER = {
+    "plain": Tiling(128, 256, 64, warps=8, stages=4, flatten=True, tma=True),
+    "activate": Tiling(128, 256, 64, warps=8, stages=4, tma=True),
+    # The ending moves as many bytes as the loop, so two programs take turns.
+    "pull_back": Tiling(128, 128, 64, warps=8, stages=3, resident=2, tma=True, piece=16),
+    "outer": Tiling(128, 256, 64, warps=8, stages=3, tma=True),
+    # Fetching the indices takes three of the stages, and the gathered side is the narrow one.
+    "left gathered": Tiling(128, 256, 64, warps=8, stages=7, tma=True),
+    "right gathered": Tiling(256, 128, 64, warps=8, stages=7, tma=True),
+}

@@ -50,11 +50,7 @@ def plain(
         stack, expert, n = group // experts // sharers % stacks, group % experts, column * N
         total = accumulator(out, M, N)
         for k in range(0, depth, K):
-            if a_stride is None:
-                block = a.load([start, k])  # Rows past the group's end are computed, and not kept.
-            else:
-                rows = start + tl.arange(0, M)
-                block = load(a, a_stride, rows, rows < end, k + tl.arange(0, K), depth)
+            block = _rows(a, a_stride, start, start + tl.arange(0, M), end, k, depth, K)
             at = stack, expert, n, k
             matrix = load_weight(weight, weight_strides, at, width, depth, N, K, TRANSPOSED)
             total = multiply_add(block, matrix, total, PRECISION)
@@ -101,7 +97,7 @@ def activate(
         token = token_of(sources, rows, rows < end, group // experts, tokens, choices)
         gate, up = accumulator(hidden, M, N), accumulator(hidden, M, N)
         for k in range(0, depth, K):
-            block = load(x, x_stride, token, rows < end, k + tl.arange(0, K), depth)
+            block = _rows(x, x_stride, start, token, end, k, depth, K)
             at = stack, expert, n, k
             matrix = load_weight(weight, weight_strides, at, full, depth, N, K, TRANSPOSED)
             if GATED:
@@ -168,7 +164,7 @@ def pull_back(
         token = token_of(sources, rows, rows < end, group // experts, tokens, choices)
         total = accumulator(pre, M, N)
         for k in range(0, depth, K):
-            block = load(dy, dy_stride, token, rows < end, k + tl.arange(0, K), depth)
+            block = _rows(dy, dy_stride, start, token, end, k, depth, K)
             at = stack, expert, n, k
             matrix = load_weight(weight, weight_strides, at, width, depth, N, K, TRANSPOSED)
             total = multiply_add(block, matrix, total, PRECISION)
@@ -178,6 +174,26 @@ def pull_back(
         buffers = pre, d_pre, scaled_hidden
         dots = _finish(total, scale, buffers, rows, rows < end, n, width, CURVE, GATED, PIECE)
         tl.store(d_scales + column.to(tl.int64) * assignments + assignment, dots, rows < end)
+
+
+@triton.jit
+def _rows(
+    x: tensor,
+    stride: tensor,
+    start: tensor,
+    places: tensor,
+    end: tensor,
+    k: tensor,
+    depth: tensor,
+    K: constexpr,
+) -> tensor:
+    """A step of a tile's rows, which lie at ``places``, or for a descriptor are already in order."""
+    if stride is None:
+        block = x.load([start, k])  # Rows past the group's end are computed, and not kept.
+    else:
+        live = start + tl.arange(0, places.shape[0]) < end
+        block = load(x, stride, places, live, k + tl.arange(0, K), depth)
+    return block
 
 
 @triton.jit
