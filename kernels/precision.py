@@ -22,23 +22,3 @@ def autocast(x: Tensor) -> Tensor:
     if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype not in FLOATS[1:]:
         return x
     return cast(x, torch.get_autocast_dtype(kind))
-
-
-def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """``x @ weight.mT``, never rounded below float32; the weight's batch axes are ``x``'s first.
-
-    Autocast does not touch it, because every product here names its output.
-    """
-    dtype = wide(x.dtype, weight.dtype)
-    out = x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=dtype)
-    if out.numel() == 0:
-        return out
-    a, b = x.flatten(weight.ndim - 2, -2), weight.mT
-    if b.ndim > 3:
-        a, b = a.flatten(0, -3), b.flatten(0, -3)
-    product, result = torch.mm if b.ndim == 2 else torch.bmm, out.view(*a.shape[:-1], -1)
-    if x.is_cuda and x.dtype == weight.dtype != dtype:
-        product(a, b, dtype, out=result)  # Tensor cores sum in float32: no wide copy is needed.
-    else:
-        product(cast(a, dtype), cast(b, dtype), out=result)
-    return out

@@ -5,7 +5,7 @@ A gate is any callable ``(params["router"], x [T, D]) -> [T, E]``. If it has an 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,44 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from puremoe.kernels.precision import cast, wide, wide_linear
+from puremoe.kernels.precision import cast
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
-from puremoe.pure.primitive import batch_at, multilinear
+from puremoe.pure.linear import wide_linear
 
 Gate = Callable[[Any, Tensor], Tensor]
-
-
-def _batch(size: int, in_dims: Sequence[int | None], x: Tensor, weight: Tensor) -> tuple[Any, int]:
-    if in_dims[1] is None:
-        at = weight.ndim - 2
-        return linear_p(batch_at(x, in_dims[0], size, at), weight), at
-    return linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size)), 0
-
-
-def _tokens(x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
-    """One matrix of tokens for each matrix of weights."""
-    return cast(x, dtype).flatten(len(weight.shape) - 2, -2)
-
-
-def _x_gradient(g: Tensor, x: Any, weight: Tensor) -> Tensor:
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return cast(_tokens(g, weight, dtype) @ cast(weight, dtype), x.dtype).reshape(x.shape)
-
-
-def _weight_gradient(g: Tensor, x: Tensor, weight: Any) -> Tensor:
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return cast(_tokens(g, weight, dtype).mT @ _tokens(x, weight, dtype), weight.dtype)
-
-
-# ``x.float() @ weight.float().T`` would keep a wide copy of the input until the backward pass.
-linear_p = multilinear(
-    "wide_linear(Tensor x, Tensor weight) -> Tensor",
-    kernel=wide_linear,
-    fake=lambda x, w: x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=wide(x.dtype, w.dtype)),
-    batch=_batch,
-    transposes=(_x_gradient, _weight_gradient),
-)
 
 
 @dataclass(frozen=True)
@@ -70,7 +38,7 @@ class LinearGate:
         if self.bias:
             shapes["bias"] = ("E",)
         Checker("moe").params('params["router"]', params, shapes, x)
-        logits = linear_p(x, params["weight"])
+        logits = wide_linear(x, params["weight"])
         return logits + params["bias"] if self.bias else logits
 
 
@@ -111,7 +79,7 @@ class CosineGate:
             "log_scale": (),
         }
         Checker("moe").params('params["router"]', params, shapes, x)
-        query = F.normalize(linear_p(x, params["projection"]) + params["bias"], dim=-1)
-        cosines = linear_p(query, F.normalize(cast(params["keys"], query.dtype), dim=-1))
+        query = F.normalize(wide_linear(x, params["projection"]) + params["bias"], dim=-1)
+        cosines = wide_linear(query, F.normalize(cast(params["keys"], query.dtype), dim=-1))
         log_scale = cast(params["log_scale"], query.dtype).clamp(max=math.log(self.max_scale))
         return cosines * log_scale.exp()

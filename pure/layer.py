@@ -12,6 +12,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
 from puremoe.pure.experts import affine, experts_p
+from puremoe.pure.linear import linear, over_tokens
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.routers.balanced import ExpertChoice, Soft
 from puremoe.pure.routers.scoring import Scoring, best
@@ -89,7 +90,7 @@ def apply_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: M
     # The weighted biases of a token's experts are one small dense product.
     owns = (targets[..., None] >= offsets[:-1]) & (targets[..., None] < offsets[1:])
     shares = weights[..., None].where(owns, 0).sum(-2)
-    return y + cast(shares, y.dtype) @ params["down_bias"]
+    return y + linear(cast(shares, y.dtype), params["down_bias"].T)
 
 
 def _check_arguments(params: Params, x: Tensor, config: MoEConfig, mask: Tensor | None) -> None:
@@ -147,12 +148,12 @@ def _mix(
     def by_sequence(tokens: Tensor) -> Tensor:
         return tokens.unflatten(0, (sequences, length))
 
-    inputs = cast(by_sequence(bids).softmax(1), x.dtype).mT @ by_sequence(x)
+    inputs = over_tokens(cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
     rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
     offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device) * (sequences * slots)
     rows = _on_rows(params, rows, offsets, config)
     outputs = rows.unflatten(0, (count, sequences, slots)).transpose(0, 1).flatten(1, 2)
-    y = (cast(by_sequence(logits.softmax(-1)), rows.dtype) @ outputs).flatten(0, 1)
+    y = linear(cast(by_sequence(logits.softmax(-1)), rows.dtype), outputs.mT).flatten(0, 1)
     pooled = logits.unflatten(-1, (count, slots)).logsumexp(-1)
     return masked(y, mask), Scoring(normalize=False).route(
         pooled, best("Soft", pooled, count), mask
@@ -170,8 +171,8 @@ def _on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> T
 
 
 def _apply_shared(params: Params, x: Tensor, config: MoEConfig) -> Tensor:
-    y = _activate(x @ params["up"].T, config) @ params["down"].T
-    return y * (x @ params["gate"].T).sigmoid() if config.shared_gate else y
+    y = linear(_activate(linear(x, params["up"]), config), params["down"])
+    return y * linear(x, params["gate"]).sigmoid() if config.shared_gate else y
 
 
 def _activate(pre: Tensor, config: MoEConfig) -> Tensor:

@@ -7,7 +7,7 @@ Rules call primitives and torch, never kernels, which is what makes higher order
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -63,8 +63,9 @@ def primitive(
 
     def differentiate(*args: Any) -> Any:
         reverse = torch.is_grad_enabled()
-        recording = reverse and any(x.requires_grad for x in _tensors(args))
-        if unfused and ((recording and not vjp) or any(map(internals.has_tangent, _tensors(args)))):
+        tensors = _tensors(args)
+        recording = reverse and any(x.requires_grad for x in tensors)
+        if unfused and ((recording and not vjp) or any(map(internals.has_tangent, tensors))):
             return unfused(*args)
         if jvp or (vjp and recording):
             with internals.allow_single_level():
@@ -75,8 +76,16 @@ def primitive(
     def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
         return batch(info.batch_size, in_dims, *args)
 
-    _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(qualified, differentiate, "Autograd")
+    def constant(*args: Any) -> Any:
+        with internals.below_autograd():
+            return kernel(*args)
+
+    if vjp or jvp or unfused:
+        _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
+        _LIBRARY.impl(qualified, differentiate, "Autograd")
+    else:  # One trip through Python instead of two.
+        _LIBRARY.impl(qualified, constant, "CompositeExplicitAutograd")
+        _LIBRARY.impl(qualified, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     torch.library.register_vmap(op, vmap, lib=_LIBRARY)
     return op
@@ -143,12 +152,9 @@ class _Modes(NamedTuple):
     forward: bool
 
 
-def _tensors(args: Sequence[Any]) -> Iterator[Tensor]:
-    for arg in args:
-        if isinstance(arg, Tensor):
-            yield arg
-        elif isinstance(arg, list):
-            yield from _tensors(arg)
+def _tensors(args: Sequence[Any]) -> list[Tensor]:
+    listed = [x for arg in args if type(arg) is list for x in arg]
+    return [x for x in (*args, *listed) if isinstance(x, Tensor)]
 
 
 def _split(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
@@ -165,7 +171,7 @@ def _autograd_node(name: str, op: Rule, forward: Any, vjp: Any, jvp: Any) -> Any
     def run_forward(ctx: Any, modes: _Modes, *args: Any) -> Any:
         needs = ctx.needs_input_grad[1:]
         # apply() has switched differentiation off, but outer transforms must still see the call.
-        with internals.grad_modes(**modes._asdict()), internals.below_autograd():
+        with internals.grad_modes(reverse=modes[0], forward=modes[1]), internals.below_autograd():
             out, residuals = forward(needs, *args) if forward else (op(*args), args)
         ctx.set_materialize_grads(False)
         tensors, ctx.static_residuals = _split(residuals)

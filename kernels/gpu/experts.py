@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from puremoe.kernels.activations import GATED
-from puremoe.kernels.gpu import operands, permute, tiling
-from puremoe.kernels.gpu.launch import cdiv
-from puremoe.kernels.gpu.matmul import Gathered, Schedule, grouped_outer
-from puremoe.kernels.gpu.tiles import products
+from puremoe.kernels.gpu import operands, tiling
+from puremoe.kernels.gpu.permute import combine_step, gather_step, sum_shares_step
+from puremoe.kernels.gpu.products import Dispatched, Groups, Weight
+from puremoe.kernels.gpu.program import Buffer, Program
+from puremoe.kernels.gpu.runner import program
 
 
 def forward(
@@ -22,35 +22,26 @@ def forward(
     up: Tensor,
     bias: Tensor | None,
     down: Tensor,
-    targets: Tensor,
-    sources: Tensor,
-    offsets: Tensor,
-    activation: str,
-    save: bool,
-) -> tuple[Tensor, Tensor]:
-    pre = x.new_empty((*sources.shape, up.shape[-2] if save else 0))
-    if sources.numel() == 0:
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    *plan, activation, save = rest
+    if plan[1].numel() == 0:
+        pre = x.new_empty((*plan[1].shape, up.shape[-2] if save else 0))
         return x.new_zeros((*x.shape[:-1], down.shape[-2])), pre
-    sources, width = sources.contiguous(), down.shape[-1]
-    schedule = Schedule.of(offsets, sources.shape[-1], x.dtype)
-    tiles = tiling.choose("activate", x.device, x.dtype, schedule.m, up.shape[-2])
-    if activation in GATED:
-        tiles = tiles._replace(n=tiles.n // 2)  # A gate and an up column make one hidden unit.
-    hidden = x.new_empty((*sources.shape, width))
-    schedule.launch(
-        products.activate,
-        tiles,
-        _operand(x, _dispatched("activate", x, up.shape[-2], targets, sources), tiles),
-        up,
-        width,
-        sources,
-        *targets.shape[-2:],
-        None if bias is None else _for_each_group(bias, offsets),
-        pre if save else None,
-        hidden,
-        **_constants(activation),
+    batch = x.shape[:-2]
+    if bias is not None:  # One row for each group.
+        spread = bias.reshape(*bias.shape[:-2], *[1] * (x.ndim - bias.ndim), *bias.shape[-2:])
+        bias = spread.expand(*batch, -1, -1).contiguous()
+    (up, up_sharers), (down, down_sharers) = operands.stack(up, batch), operands.stack(down, batch)
+    results = _forward(
+        *(up, bias, down),
+        *map(Tensor.contiguous, (x, weights, *plan)),
+        sharers=(up_sharers, down_sharers),
+        activation=activation,
+        save=save,
+        precision=operands.precision(x),
     )
-    return permute.combine(schedule.matmul(hidden, down), weights, targets, sources), pre
+    return (*results,)
 
 
 def backward(
@@ -60,96 +51,91 @@ def backward(
     up: Tensor,
     bias: Tensor | None,
     down: Tensor,
-    targets: Tensor,
-    sources: Tensor,
-    offsets: Tensor,
-    pre: Tensor,
-    activation: str,
-    keep: int,
-    needs: Sequence[bool],
+    *rest: Any,
 ) -> list[Tensor]:
-    if sources.numel() == 0:
+    *plan, pre, activation, keep, needs = rest
+    if plan[1].numel() == 0:
         kept = (*x.shape[:keep], *up.shape[-3:-1])
         shapes = (*kept, x.shape[-1]), kept, (*kept[:-1], *down.shape[-2:])
         zeros = x.new_zeros(x.shape), weights.new_zeros(weights.shape), *map(x.new_zeros, shapes)
         return [grad for grad, need in zip(zeros, needs, strict=True) if need]
-    dy, sources, offsets = dy.contiguous(), sources.contiguous(), offsets.contiguous()
-    schedule = Schedule.of(offsets, sources.shape[-1], x.dtype)
-    d_out = _dispatched("outer", dy, down.shape[-1], targets, sources)
-    d_pre, scaled_hidden, d_weights = _pull_back(
-        schedule, dy, d_out, weights, down, sources, pre, activation
+    batch = x.shape[:-2]
+    (up, up_sharers), (down, down_sharers) = operands.stack(up, batch), operands.stack(down, batch)
+    grads = _backward(
+        *(up, down, x.new_ones((*plan[1].shape, 1)) if needs[3] else None),
+        *map(Tensor.contiguous, (dy, x, weights, pre, *plan)),
+        sharers=(up_sharers, down_sharers),
+        activation=activation,
+        keep=keep,
+        needs=(*needs,),
+        precision=operands.precision(x),
     )
-    dx = d_up = d_bias = d_down = None
-    if needs[4]:
-        d_down = grouped_outer(d_out, scaled_hidden, offsets, keep)
-    del d_out, scaled_hidden
-    if needs[0]:
-        dx = permute.combine(schedule.matmul(d_pre, up.mT), None, targets, sources)
-    if needs[2]:
-        rows = _dispatched("outer", x, up.shape[-2], targets, sources)
-        d_up = grouped_outer(d_pre, rows, offsets, keep)
-    if needs[3]:
-        d_bias = grouped_outer(d_pre, x.new_ones((*sources.shape, 1)), offsets, keep).squeeze(-1)
-    grads = dx, d_weights if needs[1] else None, d_up, d_bias, d_down
-    return [grad for grad in grads if grad is not None]
+    if needs[3]:  # The bias's gradient is that of a weight whose input is all ones.
+        grads[sum(needs[:3])].squeeze_(-1)
+    return grads
 
 
-def _pull_back(
-    schedule: Schedule,
-    dy: Tensor,
-    d_out: Tensor | Gathered,
-    weights: Tensor,
-    down: Tensor,
-    sources: Tensor,
-    pre: Tensor,
+@program
+def _forward(
+    p: Program,
+    up: Buffer,
+    bias: Buffer | None,
+    down: Buffer,
+    x: Buffer,
+    weights: Buffer,
+    *plan: Buffer,
+    sharers: tuple[int, int],
     activation: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    width = down.shape[-1]
-    tiles = tiling.choose("pull_back", dy.device, dy.dtype, schedule.m, width)
-    d_pre, scaled_hidden = pre.new_empty(pre.shape), pre.new_empty((*sources.shape, width))
-    shares = weights.new_zeros((cdiv(width, tiles.n), *weights.shape))
-    schedule.launch(
-        products.pull_back,
-        tiles,
-        _operand(dy, d_out, tiles),
-        down.mT,
-        width,
-        sources,
-        *weights.shape[-2:],
-        weights.numel(),
-        weights.contiguous(),
-        pre.contiguous(),
-        d_pre,
-        scaled_hidden,
-        shares,
-        PIECE=tiles.piece,
-        **_constants(activation),
+    save: bool,
+    precision: str,
+) -> list[Buffer]:
+    targets, sources, offsets = plan
+    groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
+    pre = groups.empty(up.shape[-2] if save else 0)
+    rows = _dispatch(p, "activate", x, up.shape[-2], targets, sources)
+    hidden = groups.activate(rows, Weight(up, sharers[0]), bias, pre if save else None, activation)
+    out = groups.matmul(hidden, Weight(down, sharers[1]))
+    return [combine_step(p, out, weights, targets, sources), pre]
+
+
+@program
+def _backward(
+    p: Program,
+    up: Buffer,
+    down: Buffer,
+    ones: Buffer | None,
+    dy: Buffer,
+    x: Buffer,
+    weights: Buffer,
+    pre: Buffer,
+    *plan: Buffer,
+    sharers: tuple[int, int],
+    activation: str,
+    keep: int,
+    needs: Sequence[bool],
+    precision: str,
+) -> list[Buffer]:
+    targets, sources, offsets = plan
+    groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
+    d_out = _dispatch(p, "outer", dy, down.shape[-1], targets, sources)
+    d_pre, hidden, shares = groups.pull_back(
+        d_out, Weight(down, sharers[1]), weights, pre, activation
     )
-    return d_pre, scaled_hidden, shares.sum(0)
+    dx = d_weights = d_up = d_bias = d_down = None
+    if needs[4]:  # First, so that its operands are freed before the others are allocated.
+        d_down = groups.outer(d_out, hidden, keep)
+    if needs[1]:
+        d_weights = sum_shares_step(p, x, shares, targets, sources)
+    if needs[0]:
+        d_rows = groups.matmul(d_pre, Weight(up, sharers[0]).transposed())
+        dx = combine_step(p, d_rows, None, targets, sources)
+    if needs[2]:
+        d_up = groups.outer(d_pre, _dispatch(p, "outer", x, up.shape[-2], targets, sources), keep)
+    if ones:
+        d_bias = groups.outer(d_pre, ones, keep)
+    return [grad for grad in (dx, d_weights, d_up, d_bias, d_down) if grad]
 
 
-def _dispatched(
-    job: str, x: Tensor, width: int, targets: Tensor, sources: Tensor
-) -> Tensor | Gathered:
-    if tiling.copies_rows(job, width):
-        return permute.gather(x, None, targets, sources)
-    return Gathered(x, sources, targets.shape[-1])
-
-
-def _operand(x: Tensor, rows: Tensor | Gathered, tiles: tiling.Tiling) -> tuple[Any, int | None]:
-    """The dispatched rows if the copy engine can read them, and otherwise the tokens to gather."""
-    if tiles.tma and isinstance(rows, Tensor):
-        operand, stride = operands.rows(rows, (tiles.m, tiles.k))
-        if stride is None:
-            return operand, None
-    return operands.rows(x)
-
-
-def _constants(activation: str) -> dict[str, Any]:
-    return {"CURVE": GATED.get(activation, activation), "GATED": activation in GATED}
-
-
-def _for_each_group(bias: Tensor, offsets: Tensor) -> Tensor:
-    shared = [1] * (offsets.ndim + 1 - bias.ndim)
-    spread = bias.reshape(*bias.shape[:-2], *shared, *bias.shape[-2:])
-    return spread.expand(*offsets.shape[:-1], -1, -1).contiguous()
+def _dispatch(p: Program, job: str, x: Buffer, width: int, *plan: Buffer) -> Dispatched:
+    copy = gather_step(p, x, None, *plan) if tiling.copies_rows(job, width) else None
+    return Dispatched(x, plan[1], plan[0].shape[-1], copy)

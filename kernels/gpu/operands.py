@@ -1,59 +1,61 @@
-"""Describing tensors to the Triton kernels: as pointers with strides, or to the copy engine."""
+"""Describing buffers to the Triton kernels: as pointers with strides, or to the copy engine."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from puremoe.kernels.gpu.program import Buffer, Descriptor
 
 
-class Weight(NamedTuple):
-    """``[stacks, E, out, in]``; batch ``b`` uses the stack ``b // sharers % stacks``."""
+def stack(weight: Tensor, batch: Sequence[int]) -> tuple[Tensor, int]:
+    """Fold a weight's batch axes into at most one, without copying those that only broadcast.
 
-    stacked: Tensor
-    sharers: int
+    Returns it with ``sharers``: batch ``b`` uses the weights ``b // sharers % stacks``.
+    """
+    while weight.ndim > 3 and weight.stride(-4) == 0:
+        weight = weight.select(-4, 0)
+    sharers = math.prod(batch[weight.ndim - 3 :])
+    while weight.ndim > 3 and weight.stride(0) == 0:
+        weight = weight[0]
+    return weight.flatten(0, -4) if weight.ndim > 4 else weight, sharers
 
-    @classmethod
-    def of(cls, weight: Tensor, batch: torch.Size) -> "Weight":
-        """Fold a weight's batch axes into one, without copying those that only broadcast."""
-        while weight.ndim > 3 and weight.stride(-4) == 0:
-            weight = weight.select(-4, 0)
-        sharers = math.prod(batch[weight.ndim - 3 :])
-        while weight.ndim > 3 and weight.stride(0) == 0:
-            weight = weight[0]
-        return cls(weight[None] if weight.ndim == 3 else weight.flatten(0, -4), sharers)
 
-    @property
-    def transposed(self) -> bool:
-        return self.stacked.stride(-1) != 1
+def weight(stacked: Buffer, sharers: int, block: tuple[int, int] | None) -> tuple[Any, ...]:
+    """The kernels' ``weight, weight_strides, experts, sharers, stacks``."""
+    if len(stacked.shape) == 3:
+        shape, strides = (1, *stacked.shape), (stacked.strides[0], *stacked.strides)
+        stacked = stacked._replace(shape=shape, strides=strides)
+    counts = stacked.shape[1], sharers, stacked.shape[0]
+    if block is not None:
+        seen, box = (stacked.transposed(), block[::-1]) if transposed(stacked) else (stacked, block)
+        # A transposed weight's up half must start on 16 bytes too.
+        if _copyable(seen, seen.strides) and seen.shape[3] * seen.dtype.itemsize % 32 == 0:
+            return Descriptor(seen, seen.shape, seen.strides, (1, 1, *box)), None, *counts
+    return stacked, stacked.strides, *counts
 
-    def arguments(self, n: int, k: int, tma: bool) -> tuple[Any, ...]:
-        """The kernels' ``weight, weight_strides, experts, sharers, stacks``."""
-        shape, strides, block = [*self.stacked.shape], [*self.stacked.stride()], [1, 1, n, k]
-        counts = shape[1], self.sharers, shape[0]
-        if self.transposed:
-            for axes in shape, strides, block:
-                axes[2], axes[3] = axes[3], axes[2]
-        # The gate and up halves must both start on 16 bytes, and so half the width is checked.
-        if tma and _aligned(self.stacked, strides) and shape[3] * self.stacked.itemsize % 32 == 0:
-            return TensorDescriptor(self.stacked, shape, strides, block), None, *counts
-        return self.stacked, self.stacked.stride(), *counts
+
+def transposed(weight: Buffer) -> bool:
+    return weight.strides[-1] != 1
 
 
 def rows(
-    x: Tensor, block: tuple[int, int] | None = None, *, ragged: bool = False
-) -> tuple[Any, int | None]:
-    """``x`` as a matrix with contiguous rows, and its row stride; given a block, maybe for TMA."""
-    if x.ndim != 2:
-        x = x.flatten(0, -2)
-    if x.stride(1) != 1 and x.shape[1] != 1:
-        x = x.contiguous()
-    if block is None or not _aligned(x, x.stride()) or len(x) > 1 << 30:
-        return x, x.stride(0)
-    describe = create_ragged_descriptor if ragged else TensorDescriptor.from_tensor
-    return describe(x, [*block]), None
+    x: Buffer, block: tuple[int, int] | None = None, *, ragged: bool = False
+) -> tuple[Buffer | Descriptor, int | None]:
+    """A contiguous buffer and its row stride; or, given a block, a descriptor if it allows one.
+
+    A ragged descriptor reads zeros past the end of whichever group the kernel names.
+    """
+    shape, strides = (math.prod(x.shape[:-1]), x.shape[-1]), (x.shape[-1], 1)
+    if block is None or not _copyable(x, strides) or shape[0] > 1 << 30:
+        return x, strides[0]
+    if not ragged:
+        return Descriptor(x, shape, strides, block), None
+    made = create_ragged_descriptor(torch.empty(shape, dtype=x.dtype, device="meta"), block)
+    return Descriptor(x, (*made.shape,), (*made.strides,), (*made.block_shape,)), None
 
 
 def precision(x: Tensor) -> str:
@@ -61,7 +63,7 @@ def precision(x: Tensor) -> str:
     return "tf32" if is_tf32 else "ieee"
 
 
-def _aligned(x: Tensor, strides: Any) -> bool:
+def _copyable(x: Buffer, strides: Sequence[int]) -> bool:
     *outer, inner = strides
-    on_16_bytes = all(stride > 0 and stride * x.itemsize % 16 == 0 for stride in outer)
-    return inner == 1 and on_16_bytes and x.data_ptr() % 16 == 0 and x.numel() > 0
+    on_16_bytes = all(stride > 0 and stride * x.dtype.itemsize % 16 == 0 for stride in outer)
+    return inner == 1 and on_16_bytes and x.aligned

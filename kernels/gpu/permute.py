@@ -1,62 +1,81 @@
 """Dispatch, combine and the routing weights' gradient; the twins of ``reference.permute``."""
 
 import math
-import struct
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
+from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.gpu.program import Buffer, Program
+from puremoe.kernels.gpu.runner import Build, program
 from puremoe.kernels.precision import wide
 
 _THREADS = 256
 
 
-def gather(x: Tensor, scale: Tensor | None, targets: Tensor, sources: Tensor) -> Tensor:
-    rows = x.new_empty((*sources.shape, x.shape[-1]))
-    _run("gather", x, scale, rows, targets, sources)
+def gather_step(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
+    sources = plan[1]
+    rows, pack = p.empty((*sources.shape, x.shape[-1]), x.dtype), _pack(x)
+    _launch(p, "gather", x, pack, 32 * sources.size, _layout(x, pack, *plan), x, scale, rows)
     return rows
 
 
-def combine(rows: Tensor, scale: Tensor | None, targets: Tensor, sources: Tensor) -> Tensor:
-    y = rows.new_empty((*targets.shape[:-1], rows.shape[-1]))
-    _run("combine", rows, scale, y, targets, sources)
+def combine_step(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
+    y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), _pack(rows)
+    _launch(p, "combine", rows, pack, y.size // pack, _layout(rows, pack, *plan), rows, scale, y)
     return y
 
 
-def row_dot(x: Tensor, rows: Tensor, targets: Tensor, sources: Tensor) -> Tensor:
-    dots = x.new_empty(targets.shape, dtype=wide(x.dtype))
-    _run("row_dot", x, rows, dots, targets, sources)
+def row_dot_step(p: Program, x: Buffer, rows: Buffer, *plan: Buffer) -> Buffer:
+    dots, pack = p.empty(plan[0].shape, wide(x.dtype)), min(_pack(x), _pack(rows))
+    _launch(p, "row_dot", x, pack, 32 * dots.size, _layout(x, pack, *plan), x, rows, dots)
     return dots
 
 
-def fill_spare(rows: Tensor, offsets: Tensor) -> None:
-    """Write the rows that no group owns. Both tensors are contiguous."""
-    kernel, pack = _variant("fill_spare", rows)
+def sum_shares_step(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> Buffer:
+    """``shares [n, R]`` summed over ``n``, for each assignment. ``like`` only picks the module."""
+    sums, pack = p.empty(plan[0].shape, shares.dtype), _pack(like)
+    layout = _layout(like, pack, *plan)
+    _launch(p, "sum_shares", like, pack, sums.size, layout, shares, shares.shape[0], sums)
+    return sums
+
+
+def fill_spare_step(p: Program, rows: Buffer, offsets: Buffer) -> None:
+    """Write the rows that no group owns."""
     *batch, length, width = rows.shape
-    args = offsets, rows, math.prod(batch), offsets.shape[-1] - 1, length, width // pack
-    launch(kernel, rows.device, cdiv(32 * math.prod(batch) * length, _THREADS), _THREADS, *args)
+    batches, pack = math.prod(batch), _pack(rows)
+    args = offsets, rows, batches, offsets.shape[-1] - 1, length, width // pack
+    _launch(p, "fill_spare", rows, pack, 32 * batches * length, *args)
 
 
-def _run(
-    name: str, a: Tensor, b: Tensor | None, out: Tensor, targets: Tensor, sources: Tensor
-) -> None:
-    if out.numel() == 0:
-        return
-    a, targets, sources = a.contiguous(), targets.contiguous(), sources.contiguous()
-    b = None if b is None else b.contiguous()
-    kernel, pack = _variant(name, a, b if name == "row_dot" else None)
+def _alone(step: Build) -> Callable[..., Tensor]:
+    run = program(step)
+    return lambda *tensors: run(*[x if x is None else x.contiguous() for x in tensors])
+
+
+gather, combine, row_dot = map(_alone, (gather_step, combine_step, row_dot_step))
+
+
+def _pack(x: Buffer) -> int:
+    """Values in one access: 16 bytes of them if every row is aligned to that, else one."""
+    size = x.dtype.itemsize
+    return 16 // size if x.aligned and x.shape[-1] * size % 16 == 0 else 1
+
+
+def _layout(x: Buffer, pack: int, targets: Buffer, sources: Buffer) -> tuple[Any, ...]:
     *batch, tokens, choices = targets.shape
-    sizes = math.prod(batch), tokens, choices, sources.shape[-1], a.shape[-1] // pack
-    layout = struct.pack("7q", targets.data_ptr(), sources.data_ptr(), *sizes)
-    if name == "combine":
-        threads = out.numel() // pack
-    else:
-        threads = 32 * (sources if name == "gather" else targets).numel()
-    launch(kernel, a.device, cdiv(threads, _THREADS), _THREADS, layout, a, b, out)
+    return (
+        targets,
+        sources,
+        math.prod(batch),
+        tokens,
+        choices,
+        sources.shape[-1],
+        x.shape[-1] // pack,
+    )
 
 
-def _variant(name: str, a: Tensor, b: Tensor | None = None) -> tuple[Kernel, int]:
-    """The kernel that moves 16 bytes at a time if all rows are aligned to that, else one value."""
-    starts = a.data_ptr() | (0 if b is None else b.data_ptr()) | a.shape[-1] * a.itemsize
-    pack = 1 if starts % 16 else 16 // a.itemsize
-    return Kernel("permute.cu", name, (f"VALUE={C_TYPES[a.dtype]}", f"PACK={pack}")), pack
+def _launch(p: Program, name: str, x: Buffer, pack: int, threads: int, *args: Any) -> None:
+    kernel = Kernel("permute.cu", name, (f"VALUE={C_TYPES[x.dtype]}", f"PACK={pack}"))
+    p.cuda(kernel, cdiv(threads, _THREADS), _THREADS, *args)

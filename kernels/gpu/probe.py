@@ -13,15 +13,17 @@ def problem(index: int | None) -> str | None:
     if capability < (8, 0):
         return f"the {torch.cuda.get_device_name(index)} is older than Ampere"
     try:
-        from puremoe.kernels.gpu import nvrtc
-
-        nvrtc.cubin("random.cu", (), capability)
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"NVRTC does not work: {error}"
-    try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()  # Builds Triton's launcher, with the C compiler.
+        _compile_a_kernel_of_each_kind(capability)
     except Exception as error:
-        return f"Triton does not work: {error}"
+        return f"its kernels do not compile: {error}"
     return None
+
+
+def _compile_a_kernel_of_each_kind(capability: tuple[int, int]) -> None:
+    from puremoe.kernels.gpu import binaries, nvrtc
+    from puremoe.kernels.gpu.program import Buffer, Step
+    from puremoe.kernels.gpu.tiles.schedule import build_table
+
+    nvrtc.cubin("random.cu", (), capability)
+    indices = Buffer(0, (1,), (1,), torch.int32, aligned=True)
+    binaries.bind(Step(build_table, 1, (indices, indices, 1, 1, 1), {"M": 128}), capability)

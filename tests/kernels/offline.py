@@ -5,44 +5,35 @@ The backend's own Python runs on CPU tensors, and each launch is replaced by a c
 
 import json
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from puremoe.kernels.gpu import experts, matmul, nvrtc, permute, random, routing, tiling
+from puremoe.kernels.gpu import binaries, experts, matmul, nvrtc, permute, routing, runner
+from puremoe.kernels.gpu.launch import Kernel
+from puremoe.kernels.gpu.program import Buffer, Card
+
+COMPILED = []
 
 
-def without_a_gpu(arch):
-    """Patch the backend, and return the list to which its compiled kernels are appended."""
-    compiled = []
-    card = SimpleNamespace(major=arch // 10, multi_processor_count=2)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-        )
-    )
+def compiling_runner(program, given, results, device):
+    for step in program.steps:
+        compile_step(step.kernel, program.card.capability, step)
 
-    def run(kernel, device, programs, *args, **constants):
-        binary = kernel.warmup(*args, grid=(1,), **constants)
-        features = [word for word in ("wgmma", "cp.async.bulk") if word in binary.asm["ptx"]]
-        compiled.append(
-            {"name": binary.name, "shared": binary.metadata.shared, "features": features}
-        )
-        assert "atom." not in binary.asm["ptx"]
-        return binary
+    def blank(buffer):
+        return torch.empty(buffer.shape, dtype=buffer.dtype)
 
-    def launch(kernel, *args, shared_bytes=0):
-        assert kernel.name.encode() in nvrtc.cubin(kernel.file, kernel.defines, divmod(arch, 10))
-        compiled.append({"name": kernel.name, "shared": shared_bytes, "features": []})
+    return lambda *_: blank(results) if isinstance(results, Buffer) else [*map(blank, results)]
 
-    matmul.run = run
-    matmul.properties = tiling.properties = lambda device: card
-    permute.launch = routing.launch = random.launch = launch
-    return compiled
+
+def compile_step(kernel, capability, step=None):
+    if isinstance(kernel, Kernel):
+        assert kernel.name.encode() in nvrtc.cubin(kernel.file, kernel.defines, capability)
+        COMPILED.append({"name": kernel.name, "shared": 0, "features": []})
+        return
+    binary, _ = binaries.bind(step, capability)
+    assert "atom." not in binary.asm["ptx"]
+    features = [word for word in ("wgmma", "cp.async.bulk") if word in binary.asm["ptx"]]
+    COMPILED.append({"name": binary.name, "shared": binary.metadata.shared, "features": features})
 
 
 def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
@@ -60,17 +51,20 @@ def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
     permute.gather(x, None, indices, indices[:, 0])
     permute.row_dot(x, x, indices, indices[:, 0])
-    permute.fill_spare(x, indices[:, 0])
 
 
 if __name__ == "__main__":
-    compiled = without_a_gpu(int(sys.argv[1]))
-    layer(torch.bfloat16, 4096, 1024, 1024)
+    capability = divmod(int(sys.argv[1]), 10)
+    runner.card, runner.Runner = lambda device: Card(capability, 2), compiling_runner
+    layer(torch.bfloat16, 4096, 256, 256)
+    layer(torch.bfloat16, 4096, 256, 2048)
     layer(torch.float16, 16, 7, 5, "gelu", biased=True)
     layer(torch.float32, 4096, 256, 256, "relu2")
     layer(torch.float64, 16, 32, 32, "reglu")
     for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
         permutations(dtype, 7)
         permutations(dtype, 32)
-    random.philox(torch.tensor(0), 1, 0)
-    print(json.dumps(compiled))
+    rows = torch.empty(512, 256, dtype=torch.bfloat16)
+    matmul.grouped_matmul(rows, rows[None, :256], torch.zeros(2, dtype=torch.int32))
+    compile_step(Kernel("random.cu", "philox"), capability)
+    print(json.dumps(COMPILED))

@@ -14,7 +14,8 @@ pytest.importorskip("cuda.bindings")
 from puremoe.kernels.gpu import nvrtc
 
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
-CUDA = {"top_k", "count_chunks", "place", "gather", "combine", "row_dot", "fill_spare", "philox"}
+CUDA = {"top_k", "count_chunks", "place", "philox"}
+CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
 
 
 @pytest.mark.parametrize(("arch", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 has only 99.

@@ -81,6 +81,16 @@ extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows,
   if (threadIdx.x % 32 == 0) dots[assignment] = sum;
 }
 
+// A thread to an assignment. shares is [count][batches][rows].
+extern "C" __global__ void sum_shares(Layout at, const Wide<T>* shares, i64 count, Wide<T>* sums) {
+  const i64 assignment = thread_index(), assignments = at.tokens * at.choices;
+  if (assignment >= at.batches * assignments) return;
+  const i64 row = at.target(assignment / assignments, assignment);
+  Wide<T> sum = 0;
+  for (i64 i = 0; row >= 0 && i < count; ++i) sum += shares[i * at.batches * at.rows + row];
+  sums[assignment] = sum;
+}
+
 // A warp to a row. Rows past the last group become zero, or NaN if the group sizes were invalid.
 extern "C" __global__ void fill_spare(const int* offsets, Piece* out, i64 batches, i64 groups,
                                       i64 rows, i64 pieces) {

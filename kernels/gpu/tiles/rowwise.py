@@ -20,7 +20,7 @@ from puremoe.kernels.gpu.tiles.blocks import (
 from puremoe.kernels.gpu.tiles.curves import value_and_slope
 from puremoe.kernels.gpu.tiles.schedule import locate
 
-_COUNTS = ["experts", "sharers", "stacks", "tokens", "assignments"]  # These never recompile.
+_COUNTS = ["experts", "sharers", "stacks", "tokens", "all_rows"]  # These never recompile.
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -135,7 +135,7 @@ def pull_back(
     sources: tensor,
     tokens: tensor,
     choices: tensor,
-    assignments: tensor,
+    all_rows: tensor,
     scales: tensor,
     pre: tensor,
     d_pre: tensor,
@@ -173,7 +173,7 @@ def pull_back(
         scale = tl.load(scales + assignment, rows < end, other=0.0)[:, None]
         buffers = pre, d_pre, scaled_hidden
         dots = _finish(total, scale, buffers, rows, rows < end, n, width, CURVE, GATED, PIECE)
-        tl.store(d_scales + column.to(tl.int64) * assignments + assignment, dots, rows < end)
+        tl.store(d_scales + column.to(tl.int64) * all_rows + rows, dots, rows < end)
 
 
 @triton.jit

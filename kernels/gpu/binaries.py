@@ -1,0 +1,111 @@
+"""Compile a Triton step, and lay out its arguments as the compiled kernel takes them.
+
+Triton's own launcher would redo this on every call, and needs a C compiler.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from puremoe.kernels.gpu.driver import TENSOR_MAP_BYTES
+from puremoe.kernels.gpu.program import Buffer, Descriptor, Step
+
+_TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+}
+_MULTIPLE_OF_16 = [["tt.divisibility", 16]]
+
+Path = tuple[int, ...]
+
+
+class Map(NamedTuple):
+    """A descriptor, with the box and swizzle that the compiler chose for it."""
+
+    descriptor: Descriptor
+    box: list[int]
+    swizzle: int
+
+
+def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | Map | int]]:
+    """The compiled kernel, and a value for each of its parameters."""
+    names, constants, multiples, runtime = step.kernel.arg_names, {}, [], []
+
+    def describe(path: Path, arg: Any) -> Any:
+        if type(arg) is tuple:
+            return tuple(describe((*path, i), member) for i, member in enumerate(arg))
+        varies = names[path[0]] in step.kernel.do_not_specialize
+        if arg is None or (isinstance(arg, int) and arg == 1 and not varies):
+            constants[path] = arg
+            return "constexpr"
+        runtime.append(arg)
+        if isinstance(arg, Descriptor):
+            return f"tensordesc<{_TYPES[arg.buffer.dtype]}{list(arg.block)}>"
+        if arg.aligned if isinstance(arg, Buffer) else (arg % 16 == 0 and not varies):
+            multiples.append(path)
+        return f"*{_TYPES[arg.dtype]}" if isinstance(arg, Buffer) else f"i{8 * _bytes(arg)}"
+
+    types = [describe((i,), arg) for i, arg in enumerate(step.args)]
+    options = dict(step.options)
+    for i, name in list(enumerate(names))[len(types) :]:
+        constants[i,] = options.pop(name)
+    types += ["constexpr"] * (len(names) - len(types))
+    recipe = (*types,), (*constants.items(),), (*multiples,), (*options.items(),)
+    binary, sizes = _compile(step.kernel, *recipe, capability)
+
+    params = [*_lower(runtime, binary), (0, 8), (0, 8)]  # Two scratch pointers that we never need.
+    if [size for _, size in params] != sizes:
+        raise RuntimeError(
+            f"Triton {triton.__version__} lays out the parameters of {binary.name} in a way that "
+            "this puremoe does not know; upgrade it, or set PUREMOE_BACKEND=reference"
+        )
+    return binary, [value for value, _ in params]
+
+
+@cache
+def _compile(
+    kernel: Any,
+    types: tuple[Any, ...],
+    constants: tuple[tuple[Path, Any], ...],
+    multiples: tuple[Path, ...],
+    options: tuple[tuple[str, Any], ...],
+    capability: tuple[int, int],
+) -> tuple[Any, list[int] | None]:
+    """The binary, and its parameters' sizes; ``None`` if it needs more than a plain launch."""
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = ASTSource(
+        kernel, signature, dict(constants), dict.fromkeys(multiples, _MULTIPLE_OF_16)
+    )
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    binary = triton.compile(source, target=target, options=dict(options))
+    if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
+        return binary, None
+    header = binary.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+    found = re.findall(r"\.param.*? \.[ubs](\d+) .*?_param_\d+(?:\[(\d+)\])?", header)
+    return binary, [int(bits) // 8 * int(count or 1) for bits, count in found]
+
+
+def _lower(args: list[Any], binary: Any) -> Iterator[tuple[Buffer | Map | int, int]]:
+    """Each parameter's value and size."""
+    choices = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
+    for arg in args:
+        if isinstance(arg, Descriptor):
+            chosen = next(choices)
+            yield Map(arg, chosen["block_size"], chosen["swizzle"]), TENSOR_MAP_BYTES
+            yield from ((size, 4) for size in arg.shape)
+            yield from ((stride, 8) for stride in arg.strides)
+        else:
+            yield arg, 8 if isinstance(arg, Buffer) else _bytes(arg)
+
+
+def _bytes(value: int) -> int:
+    return 4 if value < 1 << 31 else 8

@@ -1,0 +1,119 @@
+"""The few calls to the CUDA driver that loading and launching a kernel take."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+
+TENSOR_MAP_BYTES = 128
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # A CUfunction_attribute.
+_MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+
+
+class Current:
+    """Makes a GPU's context current, and gives torch's current stream on it.
+
+    A new thread has no context until it calls the CUDA runtime, which a cached allocation does not.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __enter__(self) -> c_void_p:
+        stream = c_void_p(torch.cuda.current_stream(self.index).cuda_stream)
+        _call("cuCtxPushCurrent_v2", _context(self.index))
+        return stream
+
+    def __exit__(self, *_: object) -> None:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@cache
+def load(cubin: bytes, name: str, shared_bytes: int, index: int) -> c_void_p:
+    """A kernel's handle on the GPU ``index``, whose context is current."""
+    function = c_void_p()
+    _call("cuModuleGetFunction", byref(function), _module(cubin, index), name.encode())
+    if shared_bytes > 48 << 10:
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+def launch(
+    function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: c_void_p, params: Any
+) -> None:
+    """``params`` is an array of pointers, one to each parameter's value."""
+    if blocks >= 1 << 31:
+        raise ValueError(f"puremoe: a kernel needs {blocks} blocks, past 2^31; split the batch")
+    _call(
+        "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, None
+    )
+
+
+class TensorMap:
+    """Tells Hopper's copy engine how a tensor is laid out. ``address`` is the map's own."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        swizzle: int,
+        is_small: bool,
+    ) -> None:
+        self._memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        self.address = (ctypes.addressof(self._memory) | (TENSOR_MAP_BYTES - 1)) + 1
+        self._head = c_void_p(self.address), _MAP_TYPES[dtype], len(shape)
+        self._layout = (
+            (c_uint64 * 5)(*reversed(shape)),
+            (c_uint64 * 5)(*(stride * dtype.itemsize for stride in reversed(strides[:-1]))),
+            (c_uint32 * 5)(*reversed(box)),
+            (c_uint32 * 5)(1, 1, 1, 1, 1),
+            *(0, swizzle, 2, 0),  # No interleaving, 128-byte L2 requests, zeros out of bounds.
+        )
+        self._needs_mending = is_small and _version() <= 13010
+        self._pointer: int | None = None
+
+    def point_at(self, pointer: int) -> None:
+        if pointer == self._pointer:  # Common, since torch's allocator hands the same blocks back.
+            return
+        _call("cuTensorMapEncodeTiled", *self._head, c_void_p(pointer), *self._layout)
+        if self._needs_mending:
+            # Drivers up to 13.1 set a bit that can fault on a tensor under 128 KiB. CUTLASS and
+            # Triton clear it too.
+            c_uint64.from_address(self.address + 8).value &= ~(1 << 21)
+        self._pointer = pointer
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def _version() -> int:
+    _call("cuDriverGetVersion", byref(version := c_int()))
+    return version.value
+
+
+@cache
+def _context(index: int) -> c_void_p:
+    _call("cuDeviceGet", byref(device := c_int()), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), device)
+    return context
+
+
+@cache
+def _module(cubin: bytes, index: int) -> c_void_p:
+    _call("cuModuleLoadData", byref(module := c_void_p()), cubin)
+    return module
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        _library().cuGetErrorString(status, byref(text := c_char_p()))
+        raise RuntimeError(f"puremoe: {name} failed: {(text.value or b'').decode()} ({status})")

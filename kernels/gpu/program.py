@@ -1,0 +1,85 @@
+"""Programs: the allocations and launches of an operation, worked out once for each set of shapes.
+
+A small layer takes longer to launch than to run, so the Python that picks tiles and lays out
+arguments must not run on every call. It sees ``Buffer``s, which hold no data, and writes down
+steps; ``runner`` then only allocates, fills in pointers and launches.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from puremoe.kernels.gpu.launch import Kernel
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
+class Buffer(NamedTuple):
+    """A tensor that the program is given or allocates; ``slot`` says which."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool  # Whether it starts on 16 bytes.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def transposed(self) -> "Buffer":
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+
+class Descriptor(NamedTuple):
+    """A buffer as Hopper's copy engine sees it, a ``block`` at a time."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+class Step(NamedTuple):
+    kernel: Any  # A ``Kernel``, or a Triton function.
+    blocks: int
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class Program:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.buffers: list[Buffer] = []
+        self.steps: list[Step] = []
+
+    def given(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, aligned: bool
+    ) -> Buffer:
+        self.buffers.append(Buffer(len(self.buffers), (*shape,), (*strides,), dtype, aligned))
+        return self.buffers[-1]
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+        """A contiguous buffer. It lives from the first step that uses it to the last."""
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return self.given(shape, strides, dtype, aligned=True)
+
+    def cuda(
+        self, kernel: Kernel, blocks: int, threads: int, *args: Any, shared_bytes: int = 0
+    ) -> None:
+        """Launch CUDA C++. Integers are ``i64``, and a plain tuple is a struct of its members."""
+        if blocks:
+            self.steps.append(
+                Step(kernel, blocks, args, {"threads": threads, "shared": shared_bytes})
+            )
+
+    def triton(self, kernel: Any, blocks: int, *args: Any, **options: Any) -> None:
+        """Launch Triton. ``options`` are its ``constexpr`` parameters and compiler options."""
+        if blocks:
+            self.steps.append(Step(kernel, blocks, args, options))

@@ -1,0 +1,132 @@
+"""Build a program on first use, and from then on only allocate, fill in pointers and launch."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.gpu import binaries, driver, launch
+from puremoe.kernels.gpu.program import Buffer, Card, Program, Step
+
+Build = Callable[..., Buffer | Sequence[Buffer]]
+
+
+def program(build: Build) -> Callable[..., Any]:
+    """Turn ``build(program, *buffers, **constants)`` into ``f(*tensors, **constants)``.
+
+    A tensor may be ``None``. ``build`` returns the buffers that hold the results.
+    """
+
+    @wraps(build)
+    def run(*tensors: Tensor | None, **constants: Any) -> Any:
+        given = [x for x in tensors if x is not None]
+        pointers = [x.data_ptr() for x in given]
+        layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
+        aligned = [pointer % 16 == 0 for pointer in pointers]
+        key = (*layouts,), (*aligned,), (*constants.items(),)
+        return _prepare(build, given[0].device, *key)(given, pointers)
+
+    return run
+
+
+@lru_cache(1024)
+def _prepare(
+    build: Build, device: torch.device, layouts: Any, aligned: Sequence[bool], constants: Any
+) -> "Runner":
+    program, flags = Program(card(device)), iter(aligned)
+    inputs = [layout and program.given(*layout, next(flags)) for layout in layouts]
+    return Runner(program, len(aligned), build(program, *inputs, **dict(constants)), device)
+
+
+def card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+class Runner:
+    def __init__(
+        self, program: Program, given: int, results: Buffer | Sequence[Buffer], device: torch.device
+    ) -> None:
+        self.device, self.current = device, driver.Current(device.index)
+        self.results, self.owned = results, program.buffers[given:]
+        self.lock = Lock()  # The launches keep their parameters in memory of their own.
+        with self.current:
+            self.launches = [_Launch(step, program.card, device.index) for step in program.steps]
+        kept = [results] if isinstance(results, Buffer) else results
+        self.unused = []
+        for buffer in self.owned:
+            users = [step for step in self.launches if buffer.slot in step.slots]
+            (users[0].allocates if users else self.unused).append(buffer)
+            if users and buffer not in kept:
+                users[-1].frees.append(buffer.slot)
+
+    def __call__(self, given: list[Tensor], pointers: list[int]) -> Any:
+        new_empty, live = given[0].new_empty, {}
+        pointers += [0] * len(self.owned)
+        with self.lock, self.current as stream:
+            for step in self.launches:
+                for slot, shape, _, dtype, _ in step.allocates:
+                    live[slot] = new_empty(shape, dtype=dtype)
+                    pointers[slot] = live[slot].data_ptr()
+                step(pointers, stream)
+                for slot in step.frees:
+                    del live[slot]
+        for slot, shape, _, dtype, _ in self.unused:
+            live[slot] = new_empty(shape, dtype=dtype)
+        if isinstance(self.results, Buffer):
+            return live[self.results.slot]
+        return [live[buffer.slot] for buffer in self.results]
+
+
+class _Launch:
+    """A step with everything filled in but its pointers."""
+
+    def __init__(self, step: Step, card: Card, index: int) -> None:
+        params: Sequence[Any]
+        if isinstance(step.kernel, launch.Kernel):
+            function, params = launch.function(step.kernel, index), step.args
+            threads, shared = step.options["threads"], step.options["shared"]
+        else:
+            binary, params = binaries.bind(step, card.capability)
+            threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
+            function = driver.load(binary.asm["cubin"], binary.name, shared, index)
+        self.grid = function, step.blocks, threads, shared
+
+        # A 32-bit parameter reads the low half of its word.
+        members = [param if type(param) is tuple else (param,) for param in params]
+        self.words = (ctypes.c_int64 * sum(map(len, members)))()
+        self.params = (ctypes.c_void_p * len(params))()
+        self.pointers: list[tuple[int, int]] = []
+        self.maps: list[tuple[driver.TensorMap, int]] = []
+        word = 0
+        for i, values in enumerate(members):
+            self.params[i] = ctypes.addressof(self.words) + 8 * word
+            for value in values:
+                if isinstance(value, binaries.Map):
+                    self.maps.append((_tensor_map(value), value.descriptor.buffer.slot))
+                    self.params[i] = self.maps[-1][0].address
+                elif isinstance(value, Buffer):
+                    self.pointers.append((word, value.slot))
+                else:
+                    self.words[word] = value or 0
+                word += 1
+        self.slots = {slot for _, slot in (*self.pointers, *self.maps)}
+        self.allocates: list[Buffer] = []
+        self.frees: list[int] = []
+
+    def __call__(self, pointers: list[int], stream: ctypes.c_void_p) -> None:
+        for word, slot in self.pointers:
+            self.words[word] = pointers[slot]
+        for tensor_map, slot in self.maps:
+            tensor_map.point_at(pointers[slot])
+        driver.launch(*self.grid, stream, self.params)
+
+
+def _tensor_map(chosen: binaries.Map) -> driver.TensorMap:
+    (buffer, shape, strides, _), box, swizzle = chosen
+    is_small = buffer.size * buffer.dtype.itemsize < 128 << 10
+    return driver.TensorMap(buffer.dtype, shape, strides, box, swizzle, is_small)

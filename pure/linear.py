@@ -1,0 +1,71 @@
+"""The layer's dense products: the gate's, the shared experts' and the biases'."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels import dense
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.primitive import batch_at, multilinear
+
+_BLOCK = 256
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.mT``."""
+    return _linear_p(x, weight, x.dtype)
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The same in at least float32, without keeping a wide copy of ``x`` for the backward pass."""
+    return _linear_p(x, weight, wide(x.dtype, weight.dtype))
+
+
+def over_tokens(a: Tensor, b: Tensor) -> Tensor:
+    """``a.mT @ b``, where the sum runs over tokens.
+
+    When cuBLAS 12 and 13 split a long sum, they can silently leave out its last partial block: with
+    65,537 tokens and 8 experts, the router's gradient would lose a token. So that block goes alone.
+    """
+    tokens = a.shape[-2]
+    if tokens < _BLOCK or tokens % _BLOCK == 0:
+        return a.mT @ b
+    sizes = [tokens - tokens % _BLOCK, tokens % _BLOCK]
+    (a, a_tail), (b, b_tail) = a.split(sizes, -2), b.split(sizes, -2)
+    return a.mT @ b + a_tail.mT @ b_tail
+
+
+def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+    x, weight, dtype = args
+    if in_dims[1] is None:
+        at = weight.ndim - 2
+        return _linear_p(batch_at(x, in_dims[0], size, at), weight, dtype), at
+    return _linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size), dtype), 0
+
+
+def _x_gradient(g: Tensor, x: Any, weight: Tensor, _: torch.dtype) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    dx = cast(_tokens(g, weight, dtype) @ cast(weight, dtype), x.dtype)
+    return dx if dx.ndim == g.ndim else dx.reshape(x.shape)
+
+
+def _weight_gradient(g: Tensor, x: Tensor, weight: Any, _: torch.dtype) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return cast(over_tokens(_tokens(g, weight, dtype), _tokens(x, weight, dtype)), weight.dtype)
+
+
+def _tokens(x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
+    """One matrix of tokens for each matrix of weights."""
+    x, axes = cast(x, dtype), len(weight.shape)
+    return x if x.ndim == axes else x.flatten(axes - 2, -2)
+
+
+_linear_p = multilinear(
+    "linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor",
+    kernel=dense.linear,
+    fake=lambda x, weight, dtype: x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=dtype),
+    batch=_batch,
+    transposes=(_x_gradient, _weight_gradient),
+)

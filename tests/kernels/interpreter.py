@@ -1,0 +1,80 @@
+"""Run the GPU backend's programs on the CPU: Triton interpreted, and twins for the CUDA C++."""
+
+from unittest import mock
+
+import torch
+from triton.runtime import interpreter
+
+from puremoe.kernels import backend
+from puremoe.kernels.gpu import experts, matmul, runner, tiling
+from puremoe.kernels.gpu.launch import Kernel
+from puremoe.kernels.gpu.program import Buffer, Card
+from puremoe.kernels.reference import permute
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(runner, "card", lambda device: Card((8, 0), 2))
+    monkeypatch.setattr(runner, "Runner", Interpreted)
+    # The smallest tiles are the quickest here, and give small problems several of them.
+    monkeypatch.setattr(tiling, "tile_rows", lambda *_: 16)
+    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
+    monkeypatch.setattr(tiling, "copies_rows", lambda job, width: width > 32)
+    gpu, load = {"matmul": matmul, "experts": experts}, backend.load
+    monkeypatch.setattr(backend, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
+
+
+class Interpreted:
+    def __init__(self, program, given, results, device):
+        self.steps, self.owned, self.results = program.steps, program.buffers[given:], results
+
+    def __call__(self, given, pointers):
+        tensors = given + [poisoned(buffer) for buffer in self.owned]
+
+        def fill(arg):
+            if isinstance(arg, Buffer):
+                return tensors[arg.slot]
+            return type(arg)(map(fill, arg)) if isinstance(arg, tuple | list) else arg
+
+        for kernel, blocks, args, options in self.steps:
+            if isinstance(kernel, Kernel):
+                TWINS[kernel.name](*fill(args))
+            else:
+                interpret(kernel[(blocks,)], *fill(args), **options)
+        return fill(self.results)
+
+
+def poisoned(buffer):
+    poison = torch.nan if buffer.dtype.is_floating_point else -(2**31)
+    return torch.full(buffer.shape, poison, dtype=buffer.dtype)
+
+
+def interpret(kernel, *args, **options):
+    # The interpreter patches triton.language on every call of a device function, which is much of
+    # its time. Once for each module is enough.
+    patched, patch_language = {}, interpreter._patch_lang
+
+    def patch_once(f):
+        if f.__module__ not in patched:
+            patched[f.__module__] = patch_language(f)
+        return patched[f.__module__]
+
+    with mock.patch.object(interpreter, "_patch_lang", patch_once):
+        kernel(*args, **options)
+
+
+def sum_shares(layout, shares, count, sums):
+    targets = layout[0].flatten(-2).long()
+    taken = shares.sum(0).gather(-1, targets.clamp(min=0))
+    sums.copy_(taken.where(targets >= 0, 0).view(sums.shape))
+
+
+def fill_spare(offsets, rows, *_):
+    rows.masked_fill_((torch.arange(rows.shape[-2]) >= offsets[..., -1:])[..., None], 0)
+
+
+TWINS = {
+    "gather": lambda at, x, scale, out: out.copy_(permute.gather(x, scale, *at[:2])),
+    "combine": lambda at, rows, scale, out: out.copy_(permute.combine(rows, scale, *at[:2])),
+    "sum_shares": sum_shares,
+    "fill_spare": fill_spare,
+}
