@@ -1,6 +1,6 @@
 """Collectives on gloo, beside the raw ``torch.distributed`` calls that they stand for.
 
-    python -m benchmarks.collectives [--ranks 2] [--megabytes 16] [--repeats 60]
+    python -m benchmarks.collectives [--ranks 2] [--megabytes 16] [--repeats 200]
 
 The two take turns, call by call, so that both see the same load on the machine. Each raw call
 allocates its result and leaves its input alone, as ours do; the in-place all-reduce is shown too.
@@ -86,7 +86,7 @@ def measure(options: argparse.Namespace) -> list[str]:
     for name in large:
         ours, raw = race(large[name], options.repeats, time.perf_counter)
         # The calling thread's CPU time leaves out the wait for other ranks, which would drown it.
-        host, raw_host = race(small[name], 5 * options.repeats, time.thread_time)
+        host, raw_host = race(small[name], options.repeats, time.thread_time)
         added = 1e6 * (host - raw_host)
         lines.append(f"{name:20}{1e3 * ours:9.2f}{1e3 * raw:9.2f}{ours / raw:7.2f}{added:15.0f}")
     return lines
@@ -109,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--megabytes", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=60)
+    parser.add_argument("--repeats", type=int, default=200)
     options = parser.parse_args()
     if options.ranks < 2 or options.megabytes < 1 or options.repeats < 1:
         parser.error("it takes at least 2 ranks, 1 megabyte and 1 repeat")

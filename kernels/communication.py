@@ -17,8 +17,6 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 
 _DESCRIPTION_BYTES = 512
 _CHECKSUM_WORDS = 1 << 22
-# From here on, copying a tensor takes longer than a round of messages.
-_LARGE_BYTES = 1 << 20
 
 
 class Channel:
@@ -51,8 +49,6 @@ class Channel:
 
     def sum(self, x: Tensor, label: str) -> Tensor:
         self._agree("sum", label, x, x.shape)
-        if x.nbytes >= _LARGE_BYTES and x.numel() % self.size == 0 and self._on_gloo(x):
-            return self._sum_by_pieces(x)
         total = x.to(_summable(x.dtype), memory_format=torch.contiguous_format, copy=True)
         if total.numel():
             self._call(dist.all_reduce, _numbers(total))
@@ -89,16 +85,16 @@ class Channel:
             self._call(dist.all_to_all_single, *buffers, received, sent)
         return out
 
-    def ragged(
-        self, rows: Tensor, label: str, sent: Tensor, received: Tensor, capacity: int | None
-    ) -> Tensor:
-        """Exchange ``rows [*B, R, ...]`` by the counts ``[*B, n]``, giving ``[*B, capacity, ...]``.
+    def ragged(self, rows: Tensor, label: str, table: Tensor, capacity: int | None) -> Tensor:
+        """Exchange ``rows [*B, R, ...]`` by the counts ``[*B, n, n]``, from rank to rank.
 
-        Without a capacity there is room for the most rows that a member of the batch receives.
+        The result is ``[*B, capacity, ...]``. Without a capacity there is room for the most rows
+        that a member of the batch receives.
         """
-        batch, (height, *row) = sent.shape[:-1], rows.shape[sent.ndim - 1 :]
+        batch, (height, *row) = table.shape[:-2], rows.shape[table.ndim - 2 :]
         self._agree("ragged exchange", label, rows, (*batch, "rows", *row))
-        sent, received = torch.stack([sent, received]).cpu().view(2, -1, self.size)
+        table = table.cpu().reshape(-1, self.size, self.size)
+        sent, received = table[:, self.index], table[:, :, self.index]
         if capacity is None:
             capacity = max(received.sum(1).tolist(), default=0)
         result = rows.new_empty(*batch, capacity, *row)
@@ -139,27 +135,6 @@ class Channel:
         rank, entry = divmod(int(differs.flatten().byte().argmax()), values.shape[1])
         return values[0, entry].item(), values[rank, entry].item()
 
-    def _on_gloo(self, x: Tensor) -> bool:
-        return x.is_cpu and "cpu:gloo" in dist.get_backend_config(self.group)
-
-    def _sum_by_pieces(self, x: Tensor) -> Tensor:
-        """Each rank sums one piece and hands it round, which saves copying ``x`` for all_reduce."""
-        total = x.new_empty(x.shape)
-        self._call(dist.all_to_all_single, _bytes(total), _bytes(x))
-        theirs = dict(enumerate(total.view(self.size, -1)))
-        mine = theirs.pop(self.group.rank())
-        for piece in theirs.values():
-            mine += piece
-
-        def hand_round(group: dist.ProcessGroup) -> None:
-            pending = [dist.irecv(_bytes(x), group=group, group_src=i) for i, x in theirs.items()]
-            pending += [dist.isend(_bytes(mine), group=group, group_dst=i) for i in theirs]
-            for work in filter(None, pending):
-                work.wait()
-
-        self._call(hand_round)
-        return total
-
     def _gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
         if out.numel():
@@ -168,7 +143,8 @@ class Channel:
 
     def _exchange_rows(self, out: Tensor, rows: Tensor, received: Tensor, sent: Tensor) -> None:
         width = math.prod(rows.shape[1:]) * rows.itemsize
-        splits = [(counts.sum(0)[self.position] * width).tolist() for counts in (received, sent)]
+        totals = [counts.sum(0).tolist() for counts in (received, sent)]
+        splits = [[total[i] * width for i in self.position] for total in totals]
         if width:
             self._call(dist.all_to_all_single, _bytes(out), _bytes(rows), *splits)
 

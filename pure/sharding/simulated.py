@@ -88,10 +88,8 @@ class SimulatedGroup(Group):
 
 
 def _escaped(*args: Any) -> NoReturn:
-    raise RuntimeError(
-        "a collective was run after its simulated mesh had returned. "
-        "Call the function that vjp returns inside the mapped function."
-    )
+    """These primitives are all vmap rule. Only a call that outlives its mesh reaches a kernel."""
+    raise RuntimeError("a collective was run after its simulated mesh had returned")
 
 
 def _stack_batch(size: int, dims: Dims, x: Tensor, index: Tensor) -> tuple[Tensor, int | None]:

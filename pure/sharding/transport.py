@@ -76,7 +76,7 @@ class ProcessGroup(Group):
     def ragged(self, rows: Tensor, table: Tensor, capacity: int | None) -> Tensor:
         if capacity is None and torch.compiler.is_compiling():
             capacity = self.size * rows.shape[0]
-        return _ragged(rows, *self.where, self.pick(table), self.pick(table.T), capacity)
+        return _ragged(rows, *self.where, table, capacity)
 
     def compared(self, x: Tensor, *, backward: bool) -> Tensor:
         """A copy of ``x``. Raises if the ranks' values differ or, if ``backward``, gradients."""
@@ -150,30 +150,33 @@ _compared: Rule = _collective(
 )
 
 
-# The ragged exchange takes rows [*B, R, ...] and counts [*B, n]. Only vmap makes a B.
+# The ragged exchange takes rows [*B, R, ...] and counts [*B, n, n]. Only vmap makes a B.
 
 
 def _ragged_fake(rows: Tensor, *args: Any) -> Tensor:
-    *_, received, capacity = args
+    *_, table, capacity = args
     height = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
-    return rows.new_empty(*received.shape[:-1], height, *rows.shape[received.ndim :])
+    return rows.new_empty(*table.shape[:-2], height, *rows.shape[table.ndim - 1 :])
 
 
-def _ragged_batch(size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-    rows, *_, sent, _, _ = args
-    if all(dim is None for dim in dims[1:]):  # With the same counts for all, rows just get wider.
-        return _ragged(batch_at(rows, dims[0], size, sent.ndim), *args[1:]), sent.ndim
-    return _ragged(*(batch_at(x, dim, size) for x, dim in zip(args, dims, strict=True))), 0
+def _ragged_batch(
+    size: int, dims: Sequence[int | None], rows: Tensor, *args: Any
+) -> tuple[Tensor, int]:
+    *where, table, capacity = args
+    if dims[-2] is None:  # With the same counts for all, the rows just get wider.
+        behind_rows = table.ndim - 1
+        return _ragged(batch_at(rows, dims[0], size, behind_rows), *args), behind_rows
+    rows, table = batch_at(rows, dims[0], size), batch_at(table, dims[-2], size)
+    return _ragged(rows, *where, table, capacity), 0
 
 
 def _ragged_back(g: Tensor, rows: Tensor, *args: Any) -> Tensor:
-    *where, sent, received, _ = args
-    return _ragged(g, *where, received, sent, rows.shape[sent.ndim - 1])
+    *where, table, _ = args
+    return _ragged(g, *where, table.mT, rows.shape[table.ndim - 2])
 
 
 _ragged: Rule = multilinear(
-    f"ragged_all_to_all(Tensor rows, {_WHERE}, Tensor sent, Tensor received, SymInt? capacity)"
-    " -> Tensor",
+    f"ragged_all_to_all(Tensor rows, {_WHERE}, Tensor table, SymInt? capacity) -> Tensor",
     kernel=lambda rows, address, n, *rest: channel(address).ragged(rows, *rest),
     fake=_ragged_fake,
     batch=_ragged_batch,

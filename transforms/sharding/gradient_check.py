@@ -78,13 +78,14 @@ def check_gradients(
     expected = by_rank(pick, grad(true_loss)(values))
 
     problems = []
-    if _differs(losses, losses[:1].expand_as(losses), tolerance):
+    if _differs(losses, losses[:1].expand_as(losses), tolerance, 0.0):
         problems.append(
             f"the loss is not replicated, but ranges from {losses.min():.6g} to "
             f"{losses.max():.6g}: a psum is missing"
         )
+    largest = max((x.abs().max().item() for x in expected if x.numel()), default=0.0)
     for i, got, truth in zip(chosen, found, expected, strict=True):
-        if _differs(got, truth, tolerance):
+        if _differs(got, truth, tolerance, largest):
             problems.append(
                 f"{whole.names[i]}: off by up to {(got - truth).abs().max():.3g}, "
                 f"where the true gradient reaches {truth.abs().max():.3g}"
@@ -112,8 +113,11 @@ def _chosen_leaves(args: tuple[Any, ...], argnums: int | tuple[int, ...]) -> lis
     return chosen
 
 
-def _differs(got: Tensor, truth: Tensor, tolerance: float | None) -> bool:
+def _differs(got: Tensor, truth: Tensor, tolerance: float | None, largest: float) -> bool:
     if not truth.numel():
         return False
-    relative = torch.finfo(truth.dtype).eps ** 0.5 if tolerance is None else tolerance
-    return not (got - truth).abs().max() <= relative * truth.abs().max()  # A NaN differs.
+    eps = torch.finfo(truth.dtype).eps
+    relative = eps**0.5 if tolerance is None else tolerance
+    # A gradient that cancels to zero is all rounding, at the scale of the largest one.
+    allowed = relative * truth.abs().max() + 16 * eps * largest
+    return not (got - truth).abs().max() <= allowed  # A NaN differs.

@@ -1,4 +1,3 @@
-import functools
 import itertools
 from unittest import mock
 
@@ -152,17 +151,6 @@ def test_leaves_of_every_kind_travel_in_a_tree(world):
         assert actual.dtype == x.dtype
         oracle = expect(GROUPS[axis], x.double(), lambda xs, i: torch.cat([x[i] for x in xs])[None])
         assert_same(actual.double(), oracle)
-
-
-@pytest.mark.parametrize("count", [1 << 18, (1 << 18) + 1])
-@on("gloo")
-def test_large_sums(world, count):
-    x = whole_numbers(world, 4, count)
-    before = x.clone()
-    for axis, groups in GROUPS.items():
-        actual = world.mesh(**SQUARE).run(functools.partial(pm.psum, x[world.rank], axis), None)
-        assert_same(actual, expect(groups, before, lambda xs, i: sum(xs))[world.rank])
-    assert_same(x, before)
 
 
 @on()

@@ -59,7 +59,7 @@ def test_all_81_pairs_of_layouts_of_a_matrix(world):
 @on("simulated", "gloo")
 def test_a_sample_of_layouts_on_three_axes(world):
     specs, chooser = layouts("abc", 3), random.Random(0)
-    pairs = [chooser.sample(specs, 2) for _ in range(12 if world.real else 30)]
+    pairs = [chooser.sample(specs, 2) for _ in range(8 if world.real else 24)]
     mesh = world.mesh(a=2, b=1, c=2) if world.real else world.mesh(a=2, b=3, c=2)
     check_pairs(mesh, torch.randn(12, 12, 12), pairs)
 

@@ -66,3 +66,15 @@ def test_only_the_chosen_arguments_are_checked():
     assert blamed(without="copy") == {'params["scale"]'}
     with pytest.raises(ValueError, match="argnums is 2, but there are 2 arguments"):
         check(argnums=2)
+
+
+def test_a_gradient_that_cancels_to_zero_is_no_mistake():
+    def nll(params, x):
+        return -(x @ params["w"] + params["shift"]).log_softmax(-1)[:, 0].sum()
+
+    def loss(params, x):
+        return pm.psum(nll(pm.pvary(params, "dp"), x), "dp")
+
+    params, x = {"w": torch.randn(3, 5), "shift": torch.randn(())}, torch.randn(16, 3)
+    assert 0 < torch.func.grad(nll)(params, x)["shift"].abs() < 1e-5
+    pm.check_gradients(loss, MESH, params, x, in_specs=(P(), P("dp")), reference=nll)
