@@ -121,24 +121,18 @@ def _replicated_batch(
     )
 
 
-_stack: Rule = multilinear(
-    "simulated_stack(Tensor x, Tensor index) -> Tensor",
-    kernel=_escaped,
-    fake=_escaped,
-    batch=_stack_batch,
-    transposes=[lambda g, x, index: _pick(g, index)],
-)
-_pick: Rule = multilinear(
-    "simulated_pick(Tensor x, Tensor index) -> Tensor",
-    kernel=_escaped,
-    fake=_escaped,
-    batch=_pick_batch,
-    transposes=[lambda g, x, index: _stack(g, index)],
-)
-_replicated: Rule = multilinear(
-    "simulated_replicated(Tensor x, Tensor index, str axis, str label) -> Tensor",
-    kernel=_escaped,
-    fake=_escaped,
-    batch=_replicated_batch,
-    transposes=[lambda g, *_: g],
+def _linear(schema: str, batch: Rule, transpose: Rule) -> Rule:
+    return multilinear(
+        f"simulated_{schema} -> Tensor",
+        kernel=_escaped,
+        fake=_escaped,
+        batch=batch,
+        transposes=[lambda g, x, *rest: transpose(g, *rest)],
+    )
+
+
+_stack: Rule = _linear("stack(Tensor x, Tensor index)", _stack_batch, lambda *args: _pick(*args))
+_pick: Rule = _linear("pick(Tensor x, Tensor index)", _pick_batch, _stack)
+_replicated: Rule = _linear(
+    "replicated(Tensor x, Tensor index, str axis, str label)", _replicated_batch, lambda g, *_: g
 )
