@@ -17,6 +17,10 @@ _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
 NAMES = ("reference", *_PACKAGES)
 
 
+class MissingError(RuntimeError):
+    """A backend was asked for, and cannot run."""
+
+
 def load(job: str, device: torch.device, *, cpu: bool = False) -> ModuleType:
     """The module that does ``job`` on ``device``; ``cpu`` says that the CPU library has one."""
     return _load(job, device, cpu, os.environ.get("PUREMOE_BACKEND", ""))
@@ -50,7 +54,7 @@ def _choose(device: torch.device, cpu: bool, setting: str) -> str:
         if backend not in NAMES:
             raise ValueError(f"PUREMOE_BACKEND names {backend!r}; use auto, {', '.join(NAMES)}")
         if why := problem(backend, device.index if backend == device.type else None):
-            raise RuntimeError(f"PUREMOE_BACKEND asks for the {backend} backend, but {why}")
+            raise MissingError(f"PUREMOE_BACKEND asks for the {backend} backend, but {why}")
     has_native = device.type == "cuda" or (device.type == "cpu" and cpu)
     if "reference" in asked or not has_native:
         return "reference"

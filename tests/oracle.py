@@ -55,3 +55,11 @@ def grouped_matmul(rows, weight, sizes):
     owners = [e for e, size in enumerate(sizes) for _ in range(size)]
     spare = [rows.new_zeros(weight.shape[1])] * (len(rows) - len(owners))
     return torch.stack([weight[e] @ row for e, row in zip(owners, rows, strict=False)] + spare)
+
+
+def soft(params, x, slots):
+    """Soft MoE on one sequence."""
+    logits = x @ params["router"]["weight"].T
+    inputs = logits.softmax(0).T @ x
+    outputs = [expert(params["experts"], i // slots, slot) for i, slot in enumerate(inputs)]
+    return logits.softmax(1) @ torch.stack(outputs)
