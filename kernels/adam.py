@@ -1,32 +1,28 @@
 """The optimizer's kernels, for leaves that agree in dtypes and devices. SGD is a special case."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from puremoe.kernels import adam_offload, backend
 from puremoe.kernels.multi_tensor import Columns, Table, dense, tabulate
-from puremoe.kernels.reference.adam import Rule
+from puremoe.kernels.reference.adam import Rule, Scalars
 
 
-def update(inputs: Columns, hyper: Tensor, count: Tensor, rule: Rule) -> list[Tensor]:
+def update(inputs: Columns, scalars: Scalars, rule: Rule) -> list[Tensor]:
     """New parameters, moments and residuals, one column after another."""
     device = inputs[0][0].device
     outputs = [adam_offload.empty_like(column, device) for column in inputs[1:]]
-    _run(tabulate(inputs, outputs, batched=count.ndim > 0), hyper, count, rule)
+    _run(tabulate(inputs, outputs, batched=scalars.steps.ndim > 0), scalars, rule)
     return [x for column in outputs for x in column]
 
 
-def update_in_place(
-    inputs: Columns, table: Table | None, hyper: Tensor, count: Tensor, rule: Rule
-) -> None:
+def update_in_place(inputs: Columns, table: Table | None, scalars: Scalars, rule: Rule) -> None:
     """Overwrite all but the gradients. ``table`` saves time, where the caller has one already."""
     if table is not None:
-        _run(table, hyper, count, rule)
+        _run(table, scalars, rule)
     else:
         outputs = [list(map(dense, column)) for column in inputs[1:]]
-        _run(tabulate([inputs[0], *outputs], outputs), hyper, count, rule)
+        _run(tabulate([inputs[0], *outputs], outputs), scalars, rule)
         for column, results in zip(inputs[1:], outputs, strict=True):
             for x, result in zip(column, results, strict=True):
                 if result is not x:
@@ -41,10 +37,10 @@ def sum_squares(table: Table) -> Tensor:
     return backend.load("adam", table.inputs[0][0].device, cpu=True).sum_squares(table)
 
 
-def _run(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
+def _run(table: Table, scalars: Scalars, rule: Rule) -> None:
     if rule.settings:
         table.rows["setting"] = rule.settings
-    devices: Sequence[torch.device] = [column[0].device for column in table.inputs if column]
+    devices = [column[0].device for column in table.inputs if column]
     is_offloaded = devices[-1] != devices[0]
     kernels = adam_offload if is_offloaded else backend.load("adam", devices[0], cpu=True)
-    kernels.update(table, hyper, count, rule)
+    kernels.update(table, scalars, rule)

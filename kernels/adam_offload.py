@@ -12,7 +12,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.multi_tensor import HOST, Table, tabulate
-from puremoe.kernels.reference.adam import Rule
+from puremoe.kernels.reference.adam import Rule, Scalars
 
 BUCKET_SIZE = 2**23  # Elements: long enough to hide a bucket's Python behind its copies.
 
@@ -24,10 +24,10 @@ def empty_like(column: list[Tensor], beside: torch.device) -> list[Tensor]:
     return [torch.empty_like(x, memory_format=layout, pin_memory=pin) for x in column]
 
 
-def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
+def update(table: Table, scalars: Scalars, rule: Rule) -> None:
     (grads, params, *state), (new_params, *new_state) = table.inputs, table.outputs
     device, kernels = params[0].device, backend.load("adam", HOST, cpu=True)
-    hyper, count = hyper.cpu(), count.cpu()
+    scalars = Scalars._make(x if x is None else x.cpu() for x in scalars)
     main, (down, up) = torch.cuda.current_stream(device), _streams(device)
 
     def fetch(bucket: slice) -> tuple[list[list[Tensor]], torch.cuda.Event]:
@@ -51,7 +51,7 @@ def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
                 batched=bool(table.batch),
             )
             part.rows["setting"] = table.rows["setting"][bucket]
-            kernels.update(part, hyper, count, rule)
+            kernels.update(part, scalars, rule)
             with torch.cuda.stream(up):
                 for x, result in zip(new_params[bucket], staged[1], strict=True):
                     x.copy_(result, non_blocking=True)

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from puremoe.kernels.cpu import library
 from puremoe.kernels.multi_tensor import HOST, Table, dtypes
-from puremoe.kernels.reference.adam import Rule
+from puremoe.kernels.reference.adam import Rule, Scalars
 
 _CHUNK = 2**16
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # As in csrc/lanes.h.
 
 
-def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
-    hyper, count = hyper.cpu().contiguous(), count.cpu().contiguous()
-    scalars = (hyper.data_ptr(), count.data_ptr(), hyper.shape[-1])
-    recipe = (*scalars, rule.decoupled, rule.bias_correction)
+def update(table: Table, scalars: Scalars, rule: Rule) -> None:
+    held = [x if x is None else x.cpu().contiguous() for x in scalars]
+    pointers = (0 if x is None else x.data_ptr() for x in held)
+    recipe = (*pointers, scalars.hyper.shape[-1], *rule[1:])
     _call("update", table, table.cut(_CHUNK), *recipe, *map(_DTYPES.index, dtypes(table.inputs)))
 
 
@@ -32,5 +32,5 @@ def sum_squares(table: Table) -> Tensor:
 def _call(name: str, table: Table, chunks: int, *words: int) -> None:
     """Every function takes the address of a struct of 8-byte words, which starts with a ``Job``."""
     work = (table.rows.ctypes.data, len(table.rows), chunks)
-    words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), *words)
+    words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), library.openmp(), *words)
     getattr(library.load(library.best()), f"puremoe_{name}")((c_int64 * len(words))(*words))

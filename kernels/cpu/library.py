@@ -1,13 +1,17 @@
 """Find and load the build of ``csrc`` that suits this processor."""
 
 import ctypes
+import os
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 # setup.py builds the same sources once for each. A processor that runs one runs those after it.
 BUILDS = ("avx512", "avx2", "portable")
+
+_IMPORTER = os.getpid()
 
 
 @cache
@@ -31,6 +35,26 @@ def load(build: str, *, keep_gil: bool = False) -> ctypes.CDLL:
             "a checkout run: python setup.py build_ext --inplace"
         )
     return ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
+
+
+def openmp() -> int:
+    """The address of the function that runs work on torch's threads; 0 if we must start ours.
+
+    torch's threads spin for a while after every operation, so ours would compete with them. But
+    a forked child has lost them, and would wait for them for ever.
+    """
+    return _openmp() if os.getpid() == _IMPORTER else 0
+
+
+@cache
+def _openmp() -> int:
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        start = ctypes.CDLL(None).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    was_forked_before_import = flags & 0x40  # Linux's PF_FORKNOEXEC.
+    return 0 if was_forked_before_import else ctypes.cast(start, ctypes.c_void_p).value or 0
 
 
 def _path(build: str) -> str | None:

@@ -16,8 +16,8 @@ from puremoe.kernels.cpu import library
 from puremoe.kernels.multi_tensor import ROW
 
 
-def survey(columns: Sequence[list[Any]]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The rows of an in-place step, and a number for each leaf's dtypes and devices.
+def survey(columns: Sequence[list[Any]]) -> tuple[np.ndarray, list[Sequence[int]]] | None:
+    """The rows of an in-place step, and the sets of leaves that agree in dtypes and devices.
 
     A column is empty, or holds a tensor or ``()`` for each leaf. The result is ``None`` unless
     all tensors are plain and contiguous, a leaf's tensors have one shape, and none that would be
@@ -26,21 +26,23 @@ def survey(columns: Sequence[list[Any]]) -> tuple[np.ndarray, np.ndarray] | None
     if (native := _native()) is None:
         return None
     count = len(columns[0])
-    rows, kinds = np.zeros(count, ROW), np.empty(count, np.int64)
+    rows, kinds = np.zeros(count, ROW), (ctypes.c_int64 * count)()
     try:
-        is_ordinary = native(list(columns), count, rows.ctypes.data, kinds.ctypes.data)
+        distinct = native(list(columns), count, rows.ctypes.data, kinds)
     except (BufferError, RuntimeError):  # A tensor that DLPack cannot describe.
         return None
     # DLPack cannot see a lazy negation. That is a conjugate's imaginary part, so it is strided
     # unless it has one element.
-    singles = (column[i] for i in (rows["size"] == 1).nonzero()[0] for column in columns if column)
-    if not is_ordinary or any(isinstance(x, torch.Tensor) and x.is_neg() for x in singles):
+    singles = [column[i] for i in (rows["size"] == 1).nonzero()[0] for column in columns if column]
+    if not distinct or any(isinstance(x, torch.Tensor) and x.is_neg() for x in singles):
         return None
-    return rows, kinds
+    if distinct == 1:
+        return rows, [range(count)]
+    return rows, [np.flatnonzero(np.asarray(kinds) == kind).tolist() for kind in range(distinct)]
 
 
 @cache
-def _native() -> Callable[..., bool] | None:
+def _native() -> Callable[..., int] | None:
     try:
         function = library.load(library.best(), keep_gil=True).puremoe_survey
         capsule = torch.Tensor.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
@@ -48,7 +50,7 @@ def _native() -> Callable[..., bool] | None:
         return None
     pointer, integer, python = ctypes.c_void_p, ctypes.c_int64, ctypes.pythonapi
     function.argtypes = (pointer, ctypes.py_object, integer, pointer, pointer)
-    function.restype = ctypes.c_bool
+    function.restype = integer
     unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)
     exchange = unwrap(("PyCapsule_GetPointer", python))(capsule, b"dlpack_exchange_api")
     # ``Python`` in csrc/survey.cpp. Passing these in spares the build Python's headers.

@@ -1,5 +1,7 @@
 """The optimizer step and the gradients' norm: one launch for any number of leaves."""
 
+import ctypes
+import struct
 from functools import cache
 from math import prod
 
@@ -7,63 +9,73 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
-from puremoe.kernels.multi_tensor import Table, dtypes
-from puremoe.kernels.reference.adam import Rule
+from puremoe.kernels.multi_tensor import HOST, Table, dtypes
+from puremoe.kernels.precision import wide
+from puremoe.kernels.reference.adam import Rule, Scalars
 
-THREADS = 256
-UPDATE_CHUNK = 4096
+THREADS = 128
+UPDATE_CHUNK = 2048
 NORM_CHUNK = 16384
+PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
 
-_PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
-UPLOAD = Kernel("adam_upload.cu", "upload", (f"WORDS={_PARCEL_BYTES // 8}",))
+_WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh.
 
 
-def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
-    grads, params = table.inputs[:2]
-    device, chunks = params[0].device, table.cut(UPDATE_CHUNK)
-    # What is on the host already rides along with the table.
-    scalars = [(x if x.is_cpu else x.to(device)).contiguous() for x in (hyper, count)]
-    parts = [x.numpy(force=True).tobytes() if x.is_cpu else b"" for x in scalars]
-    memory = _upload(b"".join([*parts, table.rows.tobytes()]), device)
-    address, pointers = memory.data_ptr(), []
-    for x, part in zip(scalars, parts, strict=True):
-        pointers.append(address if part else x.data_ptr())
+def update(table: Table, scalars: Scalars, rule: Rule) -> None:
+    device, chunks = table.inputs[0][0].device, table.cut(UPDATE_CHUNK)
+    # Scalars on the host travel behind the table. The kernel gets the others' addresses.
+    held = [x if x is None or x.is_cpu else x.to(device).contiguous() for x in scalars]
+    parts = [x.numpy(force=True).tobytes() if x is not None and x.is_cpu else b"" for x in held]
+    code = kernel("update", *dtypes(table.inputs))
+    memory, parcel = _send(b"".join([table.rows.tobytes(), *parts]), code, device)
+    address, pointers = _address(memory) + table.rows.nbytes, []
+    for x, part in zip(held, parts, strict=True):
+        pointers.append(address if part else _address(x))
         address += len(part)
 
-    code = kernel("update", *dtypes(table.inputs), UPDATE_CHUNK)
-    work = (address, len(grads), chunks)
-    recipe = (*pointers, hyper.shape[-1], rule.decoupled, rule.bias_correction)
-    launch(code, device, prod(table.batch) * chunks, THREADS, *work, *recipe)
+    work = _WORK.pack(_address(memory), len(table.rows), chunks)
+    recipe = _RECIPE.pack(*pointers, scalars.hyper.shape[-1], *rule[1:])
+    launch(code, device, prod(table.batch) * chunks, THREADS, work, recipe, parcel)
 
 
 def sum_squares(table: Table) -> Tensor:
-    grads, chunks = table.inputs[0], table.cut(NORM_CHUNK)
-    device, dtype = grads[0].device, grads[0].dtype
-    memory = _upload(table.rows.tobytes(), device)
+    first, chunks = table.inputs[0][0], table.cut(NORM_CHUNK)
+    device, dtype = first.device, first.dtype
+    code = kernel("sum_squares", dtype, dtype, dtype)
+    memory, parcel = _send(table.rows.tobytes(), code, device)
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=device)
-    code = kernel("sum_squares", dtype, dtype, dtype, NORM_CHUNK)
-    launch(code, device, partial.numel(), THREADS, memory, len(grads), chunks, partial)
+    work = _WORK.pack(_address(memory), len(table.rows), chunks)
+    launch(code, device, partial.numel(), THREADS, work, partial, parcel)
     return partial.sum(-1)
 
 
 @cache
-def kernel(
-    name: str, grad: torch.dtype, param: torch.dtype, state: torch.dtype, chunk: int
-) -> Kernel:
-    real = torch.float64 if torch.float64 in (param, state) else torch.float32
-    types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": real}
+def kernel(name: str, grad: torch.dtype, param: torch.dtype, state: torch.dtype) -> Kernel:
+    types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": wide(param, state)}
     defines = [f"{key}_TYPE={C_TYPES[dtype]}" for key, dtype in types.items()]
-    return Kernel("adam.cu", name, (*defines, f"THREADS={THREADS}", f"CHUNK={chunk}"))
+    defines += [f"THREADS={THREADS}", f"UPDATE_CHUNK={UPDATE_CHUNK}", f"NORM_CHUNK={NORM_CHUNK}"]
+    return Kernel("adam.cu", name, (*defines, f"PARCEL_BYTES={PARCEL_BYTES}"))
 
 
-def _upload(data: bytes, device: torch.device) -> Tensor:
-    """Send ``data`` as launch parameters, which need no wait and which a CUDA graph keeps.
-
-    A captured copy would keep only the host address, and read whatever lay there at replay.
-    """
+def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | None, bytes]:
+    """Where ``code`` finds ``data``: in a parcel passed to it or, if too long, in memory."""
+    if len(data) <= PARCEL_BYTES:
+        return None, data.ljust(PARCEL_BYTES)
+    with torch.cuda.device(device):
+        if not torch.cuda.is_current_stream_capturing():
+            staged = torch.empty(len(data), dtype=torch.uint8, device=HOST, pin_memory=True)
+            ctypes.memmove(staged.data_ptr(), data, len(data))
+            return staged.to(device, non_blocking=True), bytes(PARCEL_BYTES)
+    # A CUDA graph keeps launch parameters. Of a copy it would keep only the host's address, and
+    # read whatever lay there at replay.
     memory = torch.empty(len(data), dtype=torch.uint8, device=device)
-    for start in range(0, len(data), _PARCEL_BYTES):
-        parcel = data[start : start + _PARCEL_BYTES]
+    upload = code._replace(name="upload")
+    for start in range(0, len(data), PARCEL_BYTES):
+        parcel = data[start : start + PARCEL_BYTES]
         target, words = memory.data_ptr() + start, len(parcel) // 8
-        launch(UPLOAD, device, cdiv(words, 64), 64, target, words, parcel.ljust(_PARCEL_BYTES))
-    return memory
+        launch(upload, device, cdiv(words, 64), 64, target, words, parcel.ljust(PARCEL_BYTES))
+    return memory, bytes(PARCEL_BYTES)
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()

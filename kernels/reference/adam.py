@@ -7,7 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from puremoe.kernels import precision
 from puremoe.kernels.multi_tensor import Columns, Table, dtypes
+
+
+class Scalars(NamedTuple):
+    """What all leaves share. Under ``vmap`` each starts with the batch axis."""
+
+    hyper: Tensor  # float64: b1, b2, eps, 1 / loss scale, max norm; then pairs of rate and decay.
+    steps: Tensor  # int64: those taken before this one.
+    squares: Tensor | None  # float64: the gradients' squared norm, still scaled.
 
 
 class Rule(NamedTuple):
@@ -16,12 +25,13 @@ class Rule(NamedTuple):
     settings: list[int]  # Each leaf's pair of rate and decay; empty if there is only one pair.
     decoupled: bool
     bias_correction: bool
+    skip_nonfinite: bool
 
 
-def update(table: Table, hyper: Tensor, count: Tensor, rule: Rule) -> None:
+def update(table: Table, scalars: Scalars, rule: Rule) -> None:
     rule = rule._replace(settings=table.rows["setting"].tolist())
     outputs = zip(*filter(None, table.outputs), strict=True)
-    for leaf, results in zip(outputs, updated(table.inputs, hyper, count, rule), strict=True):
+    for leaf, results in zip(outputs, updated(table.inputs, scalars, rule), strict=True):
         for x, result in zip(leaf, results, strict=True):
             x.copy_(result)
 
@@ -39,47 +49,64 @@ def summed_squares(grads: Sequence[Tensor], batch_axes: int) -> Tensor:
     return reduce(torch.add, map(one, grads))
 
 
-def updated(inputs: Columns, hyper: Tensor, count: Tensor, rule: Rule) -> Iterator[list[Tensor]]:
-    """For each leaf, its new parameter and whatever state it has.
-
-    ``hyper`` holds b1, b2, eps, the gradients' factor and whether to skip, then a rate and a
-    weight decay for each setting. Without ``nu`` the step is SGD's, with b1 as its momentum.
-    """
+def updated(inputs: Columns, scalars: Scalars, rule: Rule) -> Iterator[list[Tensor]]:
+    """Each leaf's new parameter and state. Without ``nu`` this is SGD, and b1 its momentum."""
     grads, params, mu, nu, residual = inputs
-    wide = torch.float64 if torch.float64 in dtypes(inputs)[1:] else torch.float32
-    device = params[0].device
-    b1, b2, eps, grad_scale, skip, *pairs = hyper.to(device).unbind(-1)
-    t = count.to(device, torch.float64) + 1
-    c1, c2 = (1 - b**t if rule.bias_correction else torch.ones_like(b) for b in (b1, b2))
-    common = [x.to(wide) for x in (b1, 1 - b1, c1, b2, 1 - b2, c2, eps, grad_scale, skip)]
+    device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
+    common, pairs = _coefficients(scalars, rule, device, wide)
 
     for i, (g, p) in enumerate(zip(grads, params, strict=True)):
         at = 2 * rule.settings[i] if rule.settings else 0
-        shape = count.shape + (1,) * (p.ndim - count.ndim)
-        b1, a1, c1, b2, a2, c2, eps, grad_scale, skip, lr, decay = (
-            x.to(wide).reshape(shape) for x in (*common, *pairs[at : at + 2])
-        )
-        skip = skip != 0
+        values = [*common, *pairs[at : at + 2]]
+        if scalars.steps.ndim:
+            values = [x.reshape(len(x), *[1] * (p.ndim - 1)) for x in values]
+        b1, a1, c1, b2, a2, root_c2, eps, grad_scale, skip, lr, decay = values
         w = p.to(wide) + residual[i].to(device, wide) if residual else p.to(wide)
-        direction = g = torch.where(skip, 0, g.to(wide)) * grad_scale
+        g = (torch.where(skip, 0, g) if rule.skip_nonfinite else g).to(wide) * grad_scale
         if not rule.decoupled:
-            direction = g = g + decay * w
-        state = []
+            g = g + decay * w
+        direction, new = g, []
         if nu:
             m = b1 * mu[i].to(device, wide) + a1 * g
             v = b2 * nu[i].to(device, wide) + a2 * g * g
-            direction, state = m / c1 / (root(v) / c2.sqrt() + eps), [m, v]
+            direction, new = m / c1 / (root(v) / root_c2 + eps), [m, v]
         elif mu:
             direction = b1 * mu[i].to(device, wide) + g
-            state = [direction]
+            new = [direction]
         w = w - lr * (direction + decay * w if rule.decoupled else direction)
         rounded = w.to(p.dtype)
-        new = [rounded, *state, w - rounded.to(wide)] if residual else [rounded, *state]
+        new = [rounded, *new, w - rounded.to(wide)] if residual else [rounded, *new]
         old = [column[i] for column in inputs[1:] if column]
-        yield [
-            torch.where(skip.to(x.device), x, y.to(x.device, x.dtype))
-            for x, y in zip(old, new, strict=True)
-        ]
+        new = [y.to(x.device, x.dtype) for x, y in zip(old, new, strict=True)]
+        if rule.skip_nonfinite:
+            new = [torch.where(skip.to(x.device), x, y) for x, y in zip(old, new, strict=True)]
+        yield new
+
+
+def _coefficients(
+    scalars: Scalars, rule: Rule, device: torch.device, wide: torch.dtype
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Those of every leaf, then the pairs. Worked out in float64, since the betas are near 1."""
+    hyper = scalars.hyper.to(device)
+    betas, grad_scale = hyper[..., :2], hyper[..., 3]
+    t = scalars.steps.to(device, torch.float64)[..., None] + 1
+    skip = torch.zeros_like(scalars.steps, dtype=torch.bool, device=device)
+    if scalars.squares is not None:
+        norm = root(scalars.squares.to(device))
+        if rule.skip_nonfinite:
+            skip = ~norm.isfinite()
+            norm = torch.where(skip, 0, norm)
+        grad_scale = grad_scale * clip_factor(norm * grad_scale, hyper[..., 4])
+    b1, b2, eps, _, _, *pairs = hyper.to(wide).unbind(-1)
+    a1, a2 = (1 - betas).to(wide).unbind(-1)
+    c1, c2 = (1 - betas**t if rule.bias_correction else torch.ones_like(betas)).to(wide).unbind(-1)
+    return (b1, a1, c1, b2, a2, c2.sqrt(), eps, grad_scale.to(wide), skip), pairs
+
+
+def clip_factor(norm: Tensor, max_norm: Tensor | float) -> Tensor:
+    is_over = norm > max_norm
+    # Selected before dividing, or a zero norm or an infinite limit would make derivatives NaN.
+    return torch.where(is_over, max_norm, torch.ones_like(norm)) / torch.where(is_over, norm, 1)
 
 
 def root(x: Tensor) -> Tensor:

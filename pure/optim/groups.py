@@ -1,6 +1,6 @@
 """Check a step's trees, and sort their leaves into groups that one kernel call can serve."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from puremoe.pure.optim.state import (
     SLOTS,
     OptimizerState,
     float_problem,
-    slot_dtype,
+    slot_dtypes,
     state_device,
 )
 from puremoe.pure.tree import Structure, Tree
@@ -29,9 +29,8 @@ class Leaves(NamedTuple):
     structure: Structure
 
     def path(self, column: int, leaf: int) -> str:
-        return tree.paths(
-            tree.unflatten(self.structure, range(len(self.columns[0]))), NAMES[column]
-        )[leaf]
+        numbered = tree.unflatten(self.structure, range(len(self.columns[0])))
+        return tree.paths(numbered, NAMES[column])[leaf]
 
 
 class Group(NamedTuple):
@@ -42,23 +41,17 @@ class Group(NamedTuple):
     table: Table | None = None
 
 
-def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
-    caller = f"{recipe.name}.step"
-    if not isinstance(state, OptimizerState):
-        raise TypeError(f"{caller}: state is a {type(state).__name__}; pass what init returned")
-    for name, x, dtype in (
-        ("count", state.count, torch.int64),
-        ("grad_norm", state.grad_norm, torch.float32),
-    ):
-        if not isinstance(x, Tensor) or x.dtype != dtype or x.ndim:
-            raise ValueError(f"{caller}: state.{name} is {x!r}, but must be a {dtype} scalar")
-    values, structure = tree.flatten(params)
+def line_up(
+    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, like: Structure | None = None
+) -> Leaves:
+    """``like`` is a guess at the structure of ``params``, quicker to confirm than to find."""
+    values, structure = tree.flatten(params) if like is None else (like.flatten_up_to(params), like)
 
     def column(name: str, other: Tree) -> list[Any]:
         try:
             return tree.flatten_up_to(structure, other)
         except ValueError:
-            raise ValueError(f"{caller}: {difference(other, name, params)}") from None
+            raise ValueError(f"{recipe.name}.step: {difference(other, name, params)}") from None
 
     slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
     kept = [[] if _is_nothing(x) else column(name, x) for name, x in slots]
@@ -74,17 +67,26 @@ def group(recipe: Recipe, leaves: Leaves) -> list[Group]:
     return [Group(positions, _select(leaves, positions)) for positions in kinds.values()]
 
 
-def group_quickly(recipe: Recipe, leaves: Leaves) -> list[Group] | None:
-    """The groups of a donated step, or ``None`` unless every leaf is ordinary and safe to write."""
+def group_quickly(
+    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, recent: list[Structure]
+) -> list[Group] | None:
+    """The groups of a donated step, or ``None`` unless every leaf is ordinary and safe to write.
+
+    ``recent`` holds the structure of the last such tree, if any. It only saves time.
+    """
+    try:
+        leaves = line_up(recipe, params, grads, state, recent.pop())
+    except (IndexError, ValueError):
+        leaves = line_up(recipe, params, grads, state)
     if not leaves.columns[0] or (found := survey(leaves.columns)) is None:
         return None
-    rows, kinds = found
-    count, groups = kinds.max() + 1, []
-    for kind in range(count):
-        positions = range(len(rows)) if count == 1 else (kinds == kind).nonzero()[0].tolist()
+    recent[:] = [leaves.structure]
+    rows, members = found
+    groups = []
+    for positions in members:
         _check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
         columns = _select(leaves, positions)
-        table = Table(columns, columns[1:], rows if count == 1 else rows[positions])
+        table = Table(columns, columns[1:], rows if len(members) == 1 else rows[positions])
         groups.append(Group(positions, columns, table))
     return groups
 
@@ -127,26 +129,26 @@ def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int
 
 
 def _check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
-    row = [column[i] if column else () for column in leaves.columns]
-    for c, problem in _problems(recipe, row):
-        if problem:
-            text = problem.replace("<param>", leaves.path(1, i))
-            remedy = ". Make the state with this optimizer's init" if c > 1 else ""
-            raise ValueError(f"{recipe.name}.step: {leaves.path(c, i)} {text}{remedy}")
+    def fail(column: int, problem: str) -> ValueError:
+        problem = problem.replace("<param>", leaves.path(1, i))
+        remedy = ". Make the state with this optimizer's init" if column > 1 else ""
+        return ValueError(f"{recipe.name}.step: {leaves.path(column, i)} {problem}{remedy}")
 
-
-def _problems(recipe: Recipe, row: list[Any]) -> Iterable[tuple[int, str | None]]:
-    """Each column's complaint, if any. One is worked out only if those before it had none."""
-    g, p, *kept = row
-    yield 1, float_problem(p)
-    yield 0, float_problem(g) or _mismatch(g, p, p.device)
-    for c, (slot, x) in enumerate(zip(SLOTS, kept, strict=True), 2):
-        dtype = slot_dtype(recipe, slot, p)
+    g, p = leaves.columns[0][i], leaves.columns[1][i]
+    if problem := float_problem(p):
+        raise fail(1, problem)
+    if problem := float_problem(g) or _mismatch(g, p, p.device):
+        raise fail(0, problem)
+    device = state_device(recipe, p)
+    for c, dtype in enumerate(slot_dtypes(recipe, p), 2):
+        x: Any = leaves.columns[c][i] if leaves.columns[c] else ()
         if dtype is None:
-            yield c, None if _is_nothing(x) else "is not used, so it must be ()"
-        else:
-            yield c, float_problem(x) or _mismatch(x, p, state_device(recipe, p))
-            yield c, None if x.dtype == dtype else f"has dtype {x.dtype}, but must have {dtype}"
+            if not _is_nothing(x):
+                raise fail(c, "is not used, so it must be ()")
+        elif problem := float_problem(x) or _mismatch(x, p, device):
+            raise fail(c, problem)
+        elif x.dtype != dtype:
+            raise fail(c, f"has dtype {x.dtype}, but must have {dtype}")
 
 
 def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:

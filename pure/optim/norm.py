@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.reference.adam import root
+from puremoe.kernels.precision import wide
+from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import tree
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import Scalar, check_scalar
@@ -46,17 +47,11 @@ def clip_by_global_norm(grads: Tree, max_norm: Scalar) -> tuple[Tree, Tensor]:
     return clipped, norm.to(dtype)
 
 
-def clip_factor(norm: Tensor, max_norm: Scalar) -> Tensor:
-    is_over = norm > max_norm
-    return torch.where(is_over, max_norm / torch.where(is_over, norm, 1), 1)
-
-
-def norm_from(squares: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The float64 norm, from each group's sum of squares."""
+def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Add up the groups' sums of squares."""
     if not squares:
         return torch.zeros((), dtype=torch.float64, device=device)
-    total = reduce(torch.add, [x.to(device) for x in squares])
-    return root(total)
+    return reduce(torch.add, [x.to(device) for x in squares])
 
 
 def _measure(caller: str, grads: Tree) -> tuple[Tensor, torch.dtype]:
@@ -67,5 +62,5 @@ def _measure(caller: str, grads: Tree) -> tuple[Tensor, torch.dtype]:
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
         groups.setdefault((g.dtype, g.device), []).append(g)
     device = leaves[0].device if leaves else torch.get_default_device()
-    norm = norm_from([sum_squares(group, 0) for group in groups.values()], device)
-    return norm, reduce(torch.promote_types, [dtype for dtype, _ in groups], torch.float32)
+    norm = root(total([sum_squares(group, 0) for group in groups.values()], device))
+    return norm, wide(*(dtype for dtype, _ in groups))

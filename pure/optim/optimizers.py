@@ -132,4 +132,4 @@ def sgd(
 
 def _optimizer(recipe: Recipe) -> Optimizer:
     check_recipe(recipe)
-    return Optimizer(partial(init, recipe), partial(step, recipe))
+    return Optimizer(partial(init, recipe), partial(step, recipe, []))

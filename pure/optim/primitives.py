@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import adam
-from puremoe.kernels.multi_tensor import tabulate
-from puremoe.kernels.reference.adam import Rule, summed_squares, updated
+from puremoe.kernels.multi_tensor import Columns, tabulate
+from puremoe.kernels.reference.adam import Rule, Scalars, summed_squares, updated
 from puremoe.pure.primitive import batch_at, primitive
 
 
-def _fold(xs: Sequence[Tensor], dims: Any, size: int, is_batched: bool) -> list[Tensor]:
+def _fold(xs: Sequence[Any], dims: Any, size: int, is_batched: bool) -> list[Any]:
     """Put vmap's axis first, merged with the batch axis of an inner vmap if there is one."""
     moved = [batch_at(x, dim, size) for x, dim in zip(xs, dims, strict=True)]
-    return [x.flatten(0, 1) for x in moved] if is_batched else moved
+    return [x.flatten(0, 1) if is_batched and x is not None else x for x in moved]
 
 
-def _operands(args: Sequence[Any]) -> tuple[Any, Tensor, Tensor, Rule]:
-    return args[:5], args[5], args[6], Rule(*args[7:])
+def _operands(args: Sequence[Any]) -> tuple[Columns, Scalars, Rule]:
+    return args[:5], Scalars(*args[5:8]), Rule(*args[8:])
 
 
 def _update_unfused(*args: Any) -> list[Tensor]:
@@ -33,7 +33,7 @@ def _update_unfused(*args: Any) -> list[Tensor]:
 def _update_batch(size: int, dims: Any, *args: Any) -> tuple[list[Tensor], int]:
     inner = batch_at(args[6], dims[6], size).shape[1:]
     columns = [_fold(*pair, size, bool(inner)) for pair in zip(args[:5], dims[:5], strict=True)]
-    results = update(*columns, *_fold(args[5:7], dims[5:7], size, bool(inner)), *args[7:])
+    results = update(*columns, *_fold(args[5:8], dims[5:8], size, bool(inner)), *args[8:])
     return [x.unflatten(0, (size, *inner)) for x in results] if inner else results, 0
 
 
@@ -41,8 +41,8 @@ def _update_batch(size: int, dims: Any, *args: Any) -> tuple[list[Tensor], int]:
 # one batch axis that every other tensor then starts with.
 update = primitive(
     "optimizer_update(Tensor[] grads, Tensor[] params, Tensor[] mu, Tensor[] nu, "
-    "Tensor[] residual, Tensor hyper, Tensor count, int[] settings, bool decoupled, "
-    "bool bias_correction) -> Tensor[]",
+    "Tensor[] residual, Tensor hyper, Tensor count, Tensor? squares, int[] settings, "
+    "bool decoupled, bool bias_correction, bool skip_nonfinite) -> Tensor[]",
     kernel=lambda *args: adam.update(*_operands(args)),
     fake=lambda *args: [x.new_empty(x.shape) for column in args[1:5] for x in column],
     batch=_update_batch,

@@ -5,17 +5,16 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import HOST
+from puremoe.kernels.precision import FLOATS
 from puremoe.pure import tree
 from puremoe.pure.tree import Tree
 
 Scalar = float | Tensor
 Schedule = Callable[[Tensor], Scalar]
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Recipe(NamedTuple):
@@ -77,17 +76,17 @@ def check_scalar(caller: str, name: str, value: Any, *, below: float | None = ma
 
 def settings(recipe: Recipe, params: Tree, count: Tensor) -> tuple[list[Scalar], list[int]]:
     """Pairs of rate and decay, end to end; and each leaf's pair, unless there is only one."""
+    if recipe.decay_mask is None and isinstance(recipe.lr, (float, Tensor)):
+        return [recipe.lr, recipe.weight_decay], []
     rates, structure = tree.flatten(recipe.lr)
-    # A schedule that many leaves share is evaluated once.
-    schedules: list[Schedule] = []
-    values: list[Scalar] = []
+    evaluated: list[tuple[Schedule, Scalar]] = []  # Many leaves may share one schedule.
     for i, rate in enumerate(rates):
         if callable(rate):
-            if rate not in schedules:
-                schedules.append(rate)
-                values.append(rate(count))
-                check_scalar(f"{recipe.name}.step", "the schedule's result", values[-1])
-            rates[i] = values[schedules.index(rate)]
+            known = [value for schedule, value in evaluated if schedule is rate]
+            rates[i] = known[0] if known else rate(count)
+            if not known:
+                check_scalar(f"{recipe.name}.step", "the schedule's result", rates[i])
+                evaluated.append((rate, rates[i]))
     if recipe.decay_mask is None and structure.is_leaf():
         return [rates[0], recipe.weight_decay], []
 
@@ -111,7 +110,7 @@ def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
     """A float64 vector, on ``device`` unless the tensors among ``values`` agree on another."""
     devices = {x.device for x in values if isinstance(x, Tensor)}
     if not devices:
-        return torch.tensor(values, dtype=torch.float64, device=HOST)
+        return torch.from_numpy(np.array(values, dtype=np.float64))
     device = devices.pop() if len(devices) == 1 else device
     # Numbers are filled in where they are needed: a copy from the host would wait for the device.
     numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))
@@ -137,15 +136,16 @@ def _per_leaf(recipe: Recipe, name: str, prefix: Tree, params: Tree) -> list[Any
 def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) -> str:
     """Where ``other``, which does not match ``params``, first departs from it."""
     ours, theirs = tree.paths(params, ""), tree.paths(other, "")
+    common = {*ours} & {*theirs}
 
     def match(our: str, their: str) -> bool:
         return our == their or (prefix and our.startswith((their + "[", their + ".")))
 
     for our in ours:
-        if our not in theirs and not any(match(our, their) for their in theirs):
+        if our not in common and not any(match(our, their) for their in theirs):
             return f"{name} has nothing for params{our}"
     for their in theirs:
-        if their not in ours and not any(match(our, their) for our in ours):
+        if their not in common and not any(match(our, their) for our in ours):
             return f"params has nothing for {name}{their}"
     return f"{name} is {tree.flatten(other)[1]} and params is {tree.flatten(params)[1]}"
 

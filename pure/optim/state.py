@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.multi_tensor import HOST
+from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
-from puremoe.pure.optim.recipe import FLOATS, Recipe, moments
+from puremoe.pure.optim.recipe import Recipe, moments
 from puremoe.pure.tree import Tree
 
 SLOTS = ("mu", "nu", "residual")
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 class OptimizerState(NamedTuple):
@@ -39,25 +41,24 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
 
     def zeros(p: Tensor, dtype: torch.dtype) -> Tensor:
         device, layout = state_device(recipe, p), torch.contiguous_format
-        x = torch.zeros_like(p, dtype=dtype, device=device, memory_format=layout)
-        return x if device == p.device else x.pin_memory()
+        pin = device != p.device
+        return torch.zeros_like(p, dtype=dtype, device=device, memory_format=layout, pin_memory=pin)
 
-    def slot(name: str) -> Tree:
-        dtypes = [slot_dtype(recipe, name, p) for p in leaves]
+    def slot(i: int) -> Tree:
+        dtypes = [slot_dtypes(recipe, p)[i] for p in leaves]
         values = [() if d is None else zeros(p, d) for p, d in zip(leaves, dtypes, strict=True)]
         return tree.unflatten(structure, values) if any(d is not None for d in dtypes) else ()
 
     first = leaves[0] if leaves else torch.zeros(())
     count, norm = (first.new_zeros((), dtype=dtype) for dtype in (torch.int64, torch.float32))
-    return OptimizerState(count, slot("mu"), slot("nu"), slot("residual"), norm)
+    return OptimizerState(count, slot(0), slot(1), slot(2), norm)
 
 
-def slot_dtype(recipe: Recipe, slot: str, p: Tensor) -> torch.dtype | None:
-    """The dtype in which ``slot`` is kept for the parameter ``p``, or ``None`` if it is not."""
-    dtype = recipe.state_dtype or torch.promote_types(p.dtype, torch.float32)
-    if slot == "residual":
-        return dtype if p.dtype in FLOATS[:2] and dtype in FLOATS[2:] else None
-    return dtype if SLOTS.index(slot) < moments(recipe) else None
+def slot_dtypes(recipe: Recipe, p: Tensor) -> tuple[torch.dtype | None, ...]:
+    """The dtype of each of ``SLOTS`` for the parameter ``p``; ``None`` if it is not kept."""
+    dtype, count = recipe.state_dtype or wide(p.dtype), moments(recipe)
+    residual = dtype if p.dtype in _NARROW and dtype not in _NARROW else None
+    return dtype if count > 0 else None, dtype if count > 1 else None, residual
 
 
 def state_device(recipe: Recipe, p: Tensor) -> torch.device:

@@ -1,34 +1,37 @@
 """One step of any of the optimizers."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from puremoe.kernels import adam
-from puremoe.kernels.reference.adam import Rule
+from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, group_quickly, line_up
-from puremoe.pure.optim.norm import clip_factor, norm_from
+from puremoe.pure.optim.norm import total
 from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, settings, stack
 from puremoe.pure.optim.state import OptimizerState
-from puremoe.pure.tree import Tree
+from puremoe.pure.tree import Structure, Tree
 
 
-class _Scalars(NamedTuple):
-    """What a step works out once for all its leaves."""
+class _Call(NamedTuple):
+    """A step's arguments, but for the gradients."""
 
-    hyper: Tensor
-    rules: list[Rule]  # One for each group.
-    taken: Tensor | int  # 1, or 0 if the step is skipped.
+    recipe: Recipe
+    params: Tree
+    state: OptimizerState
+    loss_scale: Scalar | None
     grad_norm: Tensor | None
 
 
 def step(
     recipe: Recipe,
+    recent: list[Structure],
     params: Tree,
     grads: Tree,
     state: OptimizerState,
@@ -37,109 +40,113 @@ def step(
     loss_scale: Scalar | None = None,
     grad_norm: Tensor | None = None,
 ) -> tuple[Tree, OptimizerState]:
-    leaves = line_up(recipe, params, grads, state)
-    if loss_scale is not None:
-        check_scalar(f"{recipe.name}.step", "loss_scale", loss_scale)
-        if not isinstance(loss_scale, Tensor) and loss_scale == 0:
-            raise ValueError(f"{recipe.name}.step: loss_scale is 0, but must be positive")
-    if grad_norm is not None and (not isinstance(grad_norm, Tensor) or grad_norm.ndim):
-        raise ValueError(f"{recipe.name}.step: grad_norm is {grad_norm!r}; pass a scalar tensor")
-
-    def scalars(groups: list[Group]) -> _Scalars:
-        return _scalars(recipe, params, groups, state.count, loss_scale, grad_norm)
-
-    if not donate or _is_transformed(state.count, (leaves.columns, recipe, loss_scale, grad_norm)):
-        groups = group(recipe, leaves)
-        return _new_values(leaves, groups, state, scalars(groups))
+    call = _Call(recipe, params, state, loss_scale, grad_norm)
+    _check(call)
+    if not donate or _is_transformed(state.count):
+        leaves = line_up(recipe, params, grads, state)
+        return _new_values(call, leaves, group(recipe, leaves))
 
     with torch.no_grad():
         is_eager = not torch.compiler.is_compiling()
-        quick = group_quickly(recipe, leaves) if is_eager else None
-        groups = quick or group(recipe, leaves)
-        has_memory = bool(quick) or (is_eager and _are_plain(groups))
-        if not quick:
-            check_donation(recipe, leaves, has_memory=has_memory)
+        if is_eager and (groups := group_quickly(recipe, params, grads, state, recent)):
+            _overwrite(call, groups)
+            return params, state
+        leaves = line_up(recipe, params, grads, state)
+        groups = group(recipe, leaves)
+        has_memory = is_eager and _are_plain(groups)
+        check_donation(recipe, leaves, has_memory=has_memory)
         if has_memory:
-            _overwrite(groups, state, scalars(groups))
+            _overwrite(call, groups)
         else:
             # A compiler or a tensor subclass has to see the writes, so they go through torch.
-            results = _new_values(leaves, groups, state, scalars(groups))
+            results = _new_values(call, leaves, groups)
             tree.map(lambda old, new: old.copy_(new), (params, state), results)
     return params, state
 
 
-def _scalars(
-    recipe: Recipe,
-    params: Tree,
-    groups: list[Group],
-    count: Tensor,
-    loss_scale: Scalar | None,
-    norm: Tensor | None,
-) -> _Scalars:
-    may_skip = recipe.skip_nonfinite or loss_scale is not None
+def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, OptimizerState]:
+    scalars, rules = _prepare(call, groups)
+    columns = [list(column) for column in leaves.columns[1:]]
+    for x, rule in zip(groups, rules, strict=True):
+        written = [column for column, old in zip(columns, x.columns[1:], strict=True) if old]
+        places = [(column, i) for column in written for i in x.positions]
+        results = primitives.update(*x.columns, *scalars, *rule)
+        for (column, i), result in zip(places, results, strict=True):
+            column[i] = result
+    params = tree.unflatten(leaves.structure, columns[0])
+    mu, nu, residual = (tree.unflatten(leaves.structure, x) if x else () for x in columns[1:])
+    taken, norm = _outcome(call, scalars.squares)
+    norm = call.state.grad_norm.clone() if norm is None else norm.float()
+    return params, OptimizerState(call.state.count + taken, mu, nu, residual, norm)
+
+
+def _overwrite(call: _Call, groups: list[Group]) -> None:
+    scalars, rules = _prepare(call, groups)
+    for x, rule in zip(groups, rules, strict=True):
+        adam.update_in_place(x.columns, x.table, scalars, rule)
+    taken, norm = _outcome(call, scalars.squares)
+    call.state.count.add_(taken)
     if norm is not None:
-        norm = norm.to(count.device, torch.float64)
-    elif may_skip or recipe.max_grad_norm is not None:
+        call.state.grad_norm.copy_(norm)
+
+
+def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
+    """What the kernels need beside the leaves: scalars for all, and a rule for each group."""
+    recipe, count, squares = call.recipe, call.state.count, None
+    if call.grad_norm is not None:
+        squares = call.grad_norm.to(count.device, torch.float64).square()
+    elif _may_skip(call) or recipe.max_grad_norm is not None:
         # This goes first: the device reads the gradients while the host prepares the rest.
-        norm = norm_from([_sum_squares(x) for x in groups], count.device)
+        squares = total([_sum_squares(x) for x in groups], count.device)
 
-    scale: Scalar = 1.0
-    skip: Scalar = 0.0
-    taken: Tensor | int = 1
-    if norm is not None:
-        usable = norm
-        if may_skip:
-            taken = norm < torch.inf
-            skip, usable = ~taken, torch.where(taken, norm, 0)
-        if loss_scale is not None:
-            scale = 1 / (loss_scale.double() if isinstance(loss_scale, Tensor) else loss_scale)
-            norm, usable = norm * scale, usable * scale
-        if recipe.max_grad_norm is not None:
-            scale = scale * clip_factor(usable, recipe.max_grad_norm)
-
-    pairs, chosen = settings(recipe, params, count)
-    hyper = stack([recipe.b1, recipe.b2, recipe.eps, scale, skip, *pairs], count.device)
-    flags = (recipe.name == "adamw", recipe.bias_correction)
+    scale = 1.0 if call.loss_scale is None else call.loss_scale
+    unscale = 1 / (scale.double() if isinstance(scale, Tensor) else scale)
+    max_norm = math.inf if recipe.max_grad_norm is None else recipe.max_grad_norm
+    pairs, chosen = settings(recipe, call.params, count)
+    hyper = stack([recipe.b1, recipe.b2, recipe.eps, unscale, max_norm, *pairs], count.device)
+    flags = (recipe.name == "adamw", recipe.bias_correction, _may_skip(call))
     rules = [Rule([chosen[i] for i in x.positions] if chosen else [], *flags) for x in groups]
-    return _Scalars(hyper, rules, taken, norm)
+    return Scalars(hyper, count, squares), rules
 
 
 def _sum_squares(x: Group) -> Tensor:
     return primitives.sum_squares(x.columns[0], 0) if x.table is None else adam.sum_squares(x.table)
 
 
-def _new_values(
-    leaves: Leaves, groups: list[Group], state: OptimizerState, scalars: _Scalars
-) -> tuple[Tree, OptimizerState]:
-    columns = [list(column) for column in leaves.columns[1:]]
-    for x, rule in zip(groups, scalars.rules, strict=True):
-        results = primitives.update(*x.columns, scalars.hyper, state.count, *rule)
-        written = [column for column, old in zip(columns, x.columns[1:], strict=True) if old]
-        places = [(column, i) for column in written for i in x.positions]
-        for (column, i), result in zip(places, results, strict=True):
-            column[i] = result
-    params = tree.unflatten(leaves.structure, columns[0])
-    mu, nu, residual = (tree.unflatten(leaves.structure, x) if x else () for x in columns[1:])
-    norm = state.grad_norm.clone() if scalars.grad_norm is None else scalars.grad_norm.float()
-    return params, OptimizerState(state.count + scalars.taken, mu, nu, residual, norm)
+def _outcome(call: _Call, squares: Tensor | None) -> tuple[Tensor | int, Tensor | None]:
+    """Whether the step was taken, and the gradients' true norm if it is known."""
+    if squares is None:
+        return 1, None
+    norm, taken = root(squares), squares < math.inf if _may_skip(call) else 1
+    return taken, norm if call.loss_scale is None else norm / call.loss_scale
 
 
-def _overwrite(groups: list[Group], state: OptimizerState, scalars: _Scalars) -> None:
-    for x, rule in zip(groups, scalars.rules, strict=True):
-        adam.update_in_place(x.columns, x.table, scalars.hyper, state.count, rule)
-    state.count.add_(scalars.taken)
-    if scalars.grad_norm is not None:
-        state.grad_norm.copy_(scalars.grad_norm)
+def _may_skip(call: _Call) -> bool:
+    return call.recipe.skip_nonfinite or call.loss_scale is not None
 
 
-def _is_transformed(probe: Tensor, inputs: Any) -> bool:
-    """Whether a transform is running, or forward mode is tracking one of ``inputs``."""
+def _check(call: _Call) -> None:
+    caller, state, norm = f"{call.recipe.name}.step", call.state, call.grad_norm
+    if not isinstance(state, OptimizerState):
+        raise TypeError(f"{caller}: state is a {type(state).__name__}; pass what init returned")
+    for name, dtype in ("count", torch.int64), ("grad_norm", torch.float32):
+        x = getattr(state, name)
+        if not isinstance(x, Tensor) or x.dtype != dtype or x.ndim:
+            raise ValueError(f"{caller}: state.{name} is {x!r}, but must be a {dtype} scalar")
+    if call.loss_scale is not None:
+        check_scalar(caller, "loss_scale", call.loss_scale)
+        if not isinstance(call.loss_scale, Tensor) and call.loss_scale == 0:
+            raise ValueError(f"{caller}: loss_scale is 0, but must be positive")
+    if norm is not None and (not isinstance(norm, Tensor) or norm.ndim):
+        raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
+
+
+def _is_transformed(probe: Tensor) -> bool:
+    """Whether a transform is running. Forward mode counts as one while a dual level is open."""
     if internals.transforms_active():
         return True
-    # Outside a dual level the tensor itself comes back, and no leaf need be asked.
-    if torch.compiler.is_compiling() or forward_ad.unpack_dual(probe).primal is probe:
-        return False
-    return any(isinstance(x, Tensor) and internals.has_tangent(x) for x in tree.leaves(inputs))
+    # Outside a dual level, the tensor itself comes back.
+    return not torch.compiler.is_compiling() and forward_ad.unpack_dual(probe).primal is not probe
 
 
 def _are_plain(groups: Sequence[Group]) -> bool:

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <numeric>
 #include <thread>
+#include <type_traits>
 #include <vector>
 
 #include "lanes.h"
@@ -10,6 +12,7 @@
 struct Job {
   Work work;
   i64 members, chunk_size, threads;
+  void (*openmp)(void (*body)(void*), void* data, unsigned threads, unsigned flags);  // Or null.
 };
 
 struct Dtypes {
@@ -30,21 +33,24 @@ struct NormCall {
 
 namespace {
 
-// Fewer than this are done sooner than a thread starts.
-constexpr i64 ELEMENTS_PER_THREAD = 1 << 18;
+// Fewer than this are done sooner than threads start.
+constexpr i64 PARALLEL_ELEMENTS = 1 << 18;
 
-// Threads last for one call. A pool, OpenMP's included, would be gone in a forked child, and the
-// child would wait for it for ever.
 template <class Task> void for_each_chunk(const Job& job, Task task) {
   i64 elements = 0;
   for (i64 i = 0; i < job.work.count; ++i) elements += job.members * job.work.leaves[i].size;
-  const i64 threads = std::min(job.threads, elements / ELEMENTS_PER_THREAD);
   const i64 total = job.members * job.work.chunks;
 
   std::atomic<i64> next = 0;
-  const auto drain = [&] {
+  auto drain = [&] {
     for (i64 i; (i = next++) < total;) task(i, locate(job.work, i, job.chunk_size));
   };
+  if (elements < PARALLEL_ELEMENTS || job.threads == 1) return drain();
+  const auto call = [](void* f) { (*static_cast<decltype(drain)*>(f))(); };
+  if (job.openmp) return job.openmp(call, &drain, job.threads, 0);
+
+  // These last for one call, so a fork finds nothing to lose.
+  const i64 threads = std::min(job.threads, 1 + elements / PARALLEL_ELEMENTS);
   std::vector<std::thread> others;
   try {
     for (i64 i = 1; i < threads; ++i) others.emplace_back(drain);
@@ -57,60 +63,101 @@ template <class Task> void for_each_chunk(const Job& job, Task task) {
 
 // Update the elements from `begin` to `end`, `count` at a time.
 template <class Real>
-INLINE void sweep(const Step<Real> step, const Chunk& place, Dtypes dtypes, int begin, int end,
+INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int begin, int end,
                   int count) {
   using Values = Vector<Real>;
-  const Leaf leaf = place.leaf;  // A copy, which the compiler knows that no store can change.
-  const Chunk chunk = {leaf, place.member, place.start, place.size};
-  for (int i = begin; i < end; i += count) {
-    const auto get = [&](Column c, Dtype dtype) __attribute__((always_inline)) {
-      if (c > PARAM && !chunk.has(c)) return Values{};
-      return load<Real>(dtype, leaf.inputs[c], chunk.input_offset(c) + i, count);
-    };
-    const auto put = [&](Column c, Dtype dtype, Values x) __attribute__((always_inline)) {
-      if (chunk.has(c)) store(dtype, leaf.outputs[c - 1], chunk.output_offset() + i, count, x);
-    };
-    Values p = get(PARAM, dtypes.param), m = get(MU, dtypes.state), v = get(NU, dtypes.state);
-    Values residual = get(RESIDUAL, dtypes.state);
-    step.apply(get(GRAD, dtypes.grad), p, m, v, residual, [](Values x) { return root(x); },
-               [&](Values x) { return nearest<Real>(dtypes.param, x); });
-    put(PARAM, dtypes.param, p), put(MU, dtypes.state, m), put(NU, dtypes.state, v);
-    put(RESIDUAL, dtypes.state, residual);
+  const char* in[COLUMNS] = {};
+  char* out[COLUMNS] = {};
+  const Dtype dtype[] = {dtypes.grad, dtypes.param, dtypes.state, dtypes.state, dtypes.state};
+  const bool has[] = {true, true, step.has_mu, step.has_nu, step.has_residual};
+  for (const Column c : {GRAD, PARAM, MU, NU, RESIDUAL}) {
+    if (has[c]) in[c] = chunk.input(c, bytes(dtype[c]));
+    if (has[c] && c != GRAD) out[c] = chunk.output(c, bytes(dtype[c]));
   }
+  for (i64 i = begin; i < end; i += count) {
+    const auto get = [&](Column c) __attribute__((always_inline)) {
+      return has[c] ? load<Real>(dtype[c], in[c], i, count) : Values{};
+    };
+    const auto put = [&](Column c, Values x) __attribute__((always_inline)) {
+      if (has[c]) store(dtype[c], out[c], i, count, x);
+    };
+    Values p = get(PARAM), m = get(MU), v = get(NU), residual = get(RESIDUAL);
+    step.apply(get(GRAD), p, m, v, residual, [](Values x) { return root(x); },
+               [&](Values x) { return nearest<Real>(dtypes.param, x); });
+    put(PARAM, p), put(MU, m), put(NU, v), put(RESIDUAL, residual);
+  }
+}
+
+// With bfloat16 throughout, converting costs more than the arithmetic. So take two values in each
+// word, low and high, which need no shuffles. Returns how many elements it did.
+INLINE int sweep_bfloat_pairs(const Step<float> step, const Chunk& chunk) {
+  // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
+  if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.lr + step.l2 + step.decay))
+    return 0;
+  const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
+                      chunk.input(NU, 2)};
+  char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
+  const int words = chunk.size / (2 * LANES) * LANES;
+  for (i64 i = 0; i < words; i += LANES) {
+    Floats halves[2][COLUMNS] = {};
+    for (const Column c : {GRAD, PARAM, MU, NU}) {
+      const Words both = read<uint32_t>(in[c], i, LANES);
+      halves[0][c] = Floats(both << 16), halves[1][c] = Floats(both & 0xffff0000);
+    }
+    for (Floats* x : halves)
+      step.apply(x[GRAD], x[PARAM], x[MU], x[NU], x[RESIDUAL], [](Floats y) { return root(y); },
+                 [](Floats y) { return y; });
+    for (const Column c : {PARAM, MU, NU}) {
+      const Words low = round_to_high_half(halves[0][c]), high = round_to_high_half(halves[1][c]);
+      write<uint32_t>(out[c], i, LANES, low >> 16 | (high & 0xffff0000));
+    }
+  }
+  return 2 * words;
+}
+
+// An Adam step with the usual dtypes gets a loop of its own, with nothing left to test inside it.
+// Returns how many elements it did: none unless these are its dtypes.
+template <Dtype Values, Dtype State>
+int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
+  if (dtypes.grad != Values || dtypes.param != Values || dtypes.state != State) return 0;
+  if (step.skip || !step.has_mu || !step.has_nu || step.has_residual != (Values != State)) return 0;
+  step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
+  if constexpr (State == BFLOAT16) return sweep_bfloat_pairs(step, chunk);
+  const int whole = chunk.size / LANES * LANES;
+  sweep(step, chunk, {Values, Values, State}, 0, whole, LANES);
+  return whole;
 }
 
 template <class Real> void update(const Recipe& recipe, const Chunk& chunk, Dtypes dtypes) {
   const Step<Real> step(recipe, chunk);
+  int done = 0;
+  if constexpr (std::is_same_v<Real, float>)
+    done = sweep_if_usual<FLOAT32, FLOAT32>(step, chunk, dtypes) +
+           sweep_if_usual<BFLOAT16, FLOAT32>(step, chunk, dtypes) +
+           sweep_if_usual<FLOAT16, FLOAT32>(step, chunk, dtypes) +
+           sweep_if_usual<BFLOAT16, BFLOAT16>(step, chunk, dtypes) +
+           sweep_if_usual<FLOAT16, FLOAT16>(step, chunk, dtypes);
   const int whole = chunk.size / LANES * LANES;
-  // Inlined with constant dtypes, the loop tests none. Rarer combinations share one that does.
-  const auto specialised = [&](Dtype values, Dtype state) __attribute__((always_inline)) {
-    if (sizeof(Real) > sizeof(float)) return false;
-    if (dtypes.grad != values || dtypes.param != values || dtypes.state != state) return false;
-    sweep(step, chunk, {values, values, state}, 0, whole, LANES);
-    return true;
-  };
-  if (!(specialised(FLOAT32, FLOAT32) || specialised(BFLOAT16, FLOAT32) ||
-        specialised(FLOAT16, FLOAT32) || specialised(BFLOAT16, BFLOAT16) ||
-        specialised(FLOAT16, FLOAT16)))
-    sweep(step, chunk, dtypes, 0, whole, LANES);
+  sweep(step, chunk, dtypes, done, whole, LANES);
   sweep(step, chunk, dtypes, whole, chunk.size, chunk.size - whole);
 }
 
-// Sixteen running sums in every build, so that all add in the same order.
-double sum_squares(const Chunk& chunk, Dtype dtype) {
-  constexpr int SUMS = 16;
+// Thirty-two running sums in every build, so that all add in the same order.
+template <Dtype Stored> double sum_squares(const Chunk& chunk) {
+  constexpr int SUMS = 32;
+  const char* grad = chunk.input(GRAD, bytes(Stored));
   double sums[SUMS] = {};
-  const auto add = [&](int i, int first, int count) __attribute__((always_inline)) {
-    const auto g = load<double>(dtype, chunk.leaf.inputs[GRAD], chunk.input_offset(GRAD) + i, count);
-    for (int lane = 0; lane < LANES; ++lane) sums[first + lane] += g[lane] * g[lane];
+  const auto add = [&](int i, int count) __attribute__((always_inline)) {
+    using Real = std::conditional_t<Stored == FLOAT64, double, float>;
+    Real values[SUMS] = {};
+    for (int k = 0; k < count; k += LANES)
+      write<Real>(values, k, LANES, load<Real>(Stored, grad, i + k, std::min(LANES, count - k)));
+    for (int k = 0; k < SUMS; ++k) sums[k] += double(values[k]) * values[k];
   };
-  int i = 0;
-  for (; i + SUMS <= chunk.size; i += SUMS)
-    for (int first = 0; first < SUMS; first += LANES) add(i + first, first, LANES);
-  for (; i < chunk.size; i += LANES) add(i, i % SUMS, std::min(LANES, chunk.size - i));
-  double total = 0;
-  for (const double sum : sums) total += sum;
-  return total;
+  const int whole = chunk.size / SUMS * SUMS;
+  for (int i = 0; i < whole; i += SUMS) add(i, SUMS);
+  add(whole, chunk.size - whole);
+  return std::accumulate(sums, sums + SUMS, 0.0);
 }
 
 }  // namespace
@@ -123,7 +170,8 @@ extern "C" void puremoe_update(const UpdateCall& call) {
 }
 
 extern "C" void puremoe_sum_squares(const NormCall& call) {
-  for_each_chunk(call.job, [&](i64 i, const Chunk& chunk) {
-    call.partial[i] = sum_squares(chunk, call.dtype);
-  });
+  constexpr double (*by_dtype[])(const Chunk&) = {sum_squares<FLOAT16>, sum_squares<BFLOAT16>,
+                                                  sum_squares<FLOAT32>, sum_squares<FLOAT64>};
+  const auto sum = by_dtype[call.dtype];
+  for_each_chunk(call.job, [&](i64 i, const Chunk& chunk) { call.partial[i] = sum(chunk); });
 }

@@ -19,6 +19,8 @@ constexpr int LANES = 4;
 
 enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
+INLINE int bytes(Dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
+
 template <class T> struct VectorOf {
   typedef T type __attribute__((vector_size(LANES * sizeof(T))));
 };
@@ -71,15 +73,20 @@ template <class Values> INLINE Values root(Values x) {
 
 INLINE Floats from_bfloat(Shorts x) { return Floats(widen(x) << 16); }
 
+// The nearest bfloat16, ties to even, in each word's high half. A NaN's low half must be zero.
+INLINE Words round_to_high_half(Floats x) { return Words(x) + 0x7fff + (Words(x) >> 16 & 1); }
+
 INLINE Shorts to_bfloat(Floats x) {
-  const Words bits = Words(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  return convert<uint16_t>((x == x ? nearest_even : bits | 0x400000) >> 16);
+  return convert<uint16_t>((round_to_high_half(x) | Words(x != x)) >> 16);
 }
 
 // Memory may have any alignment. Lanes from `count` on read as zero, and are not written.
 template <class T> INLINE Vector<T> read(const void* base, i64 i, int count) {
   Vector<T> x = {};
-  std::memcpy(&x, static_cast<const T*>(base) + i, count * sizeof(T));
+  const T* source = static_cast<const T*>(base) + i;
+  // The processor's own prefetcher stops at the end of each page.
+  __builtin_prefetch(reinterpret_cast<const char*>(source) + 1024);
+  std::memcpy(&x, source, count * sizeof(T));
   return x;
 }
 

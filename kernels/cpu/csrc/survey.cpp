@@ -66,34 +66,40 @@ bool overlap(std::vector<Span>& spans) {
 
 }  // namespace
 
-extern "C" bool puremoe_survey(const Python& python, void* columns, i64 count, Leaf* leaves,
-                               i64* kinds) {
-  if (python.exchange->major != 1 || !python.exchange->view) return false;
+// Returns the number of kinds, or 0 if anything is out of the ordinary.
+extern "C" i64 puremoe_survey(const Python& python, void* columns, i64 count, Leaf* leaves,
+                              i64* kinds) {
+  if (python.exchange->major != 1 || !python.exchange->view) return 0;
   std::vector<std::array<i64, COLUMNS>> seen;
   std::vector<Span> spans;
   spans.reserve(count * COLUMNS);
+
+  void* lists[COLUMNS];
+  i64 lengths[COLUMNS];
+  for (int c = GRAD; c < COLUMNS; ++c)
+    lengths[c] = python.length(lists[c] = python.item(columns, c));
 
   for (i64 i = 0; i < count; ++i) {
     std::array<i64, COLUMNS> kind = {};
     View grad = {}, x;
     for (int c = GRAD; c < COLUMNS; ++c) {
-      void* column = python.item(columns, c);
-      void* object = i < python.length(column) ? python.item(column, i) : python.nothing;
+      void* object = i < lengths[c] ? python.item(lists[c], i) : python.nothing;
       if (object == python.nothing && c > PARAM) continue;
-      if (!python.is_plain_tensor(object) || python.exchange->view(object, &x)) return false;
+      if (!python.is_plain_tensor(object) || python.exchange->view(object, &x)) return 0;
       if (c == GRAD) grad = x;
       const i64 size = leaves[i].size = dense_size(x);
-      if (size < 0 || (size && !x.data)) return false;
-      if (!std::equal(x.shape, x.shape + x.ndim, grad.shape, grad.shape + grad.ndim)) return false;
+      if (size < 0 || (size && !x.data)) return 0;
+      if (!std::equal(x.shape, x.shape + x.ndim, grad.shape, grad.shape + grad.ndim)) return 0;
 
       char* start = x.data + x.byte_offset;
       leaves[i].inputs[c] = start;
       if (c != GRAD) leaves[i].outputs[c - 1] = start;
-      if (size) spans.push_back({uintptr_t(start), uintptr_t(start + size * x.bits / 8), c != GRAD});
+      const uintptr_t address = uintptr_t(start);
+      if (size) spans.push_back({address, address + size * x.bits / 8, c != GRAD});
       kind[c] = i64(x.device_index) << 32 | x.device_type << 16 | x.code << 8 | x.bits;
     }
     kinds[i] = std::find(seen.begin(), seen.end(), kind) - seen.begin();
     if (kinds[i] == i64(seen.size())) seen.push_back(kind);
   }
-  return !overlap(spans);
+  return overlap(spans) ? 0 : seen.size();
 }

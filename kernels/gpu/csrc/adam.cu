@@ -1,5 +1,5 @@
 // The optimizer step and the gradients' norm. A block takes one chunk of one leaf.
-// Defines: the four types below; THREADS; CHUNK, a multiple of 4 * THREADS.
+// The names in capitals are defined by adam.py.
 #include "adam.cuh"
 #include "common.cuh"
 
@@ -8,7 +8,22 @@ using Param = PARAM_TYPE;
 using State = STATE_TYPE;
 using Real = REAL_TYPE;
 
-constexpr int WIDTH = 4;
+// Elements in one access, which is 16 bytes for the widest type but double.
+constexpr int WIDTH = sizeof(Grad) + sizeof(Param) + sizeof(State) == 6 ? 8 : 4;
+
+// Data from the host, passed as a launch parameter. See _send in adam.py.
+struct Parcel {
+  i64 words[PARCEL_BYTES / 8];
+
+  // No real address is as small as an offset into the parcel.
+  template <class T> INLINE const T* resolve(const T* p) const {
+    return u64(p) < PARCEL_BYTES ? reinterpret_cast<const T*>(words + u64(p) / 8) : p;
+  }
+};
+
+extern "C" __global__ void upload(i64* out, i64 count, const __grid_constant__ Parcel parcel) {
+  if (thread_index() < count) out[thread_index()] = parcel.words[thread_index()];
+}
 
 template <class T> INLINE u64 misalignment(const T* p) { return u64(p) % sizeof(Pack<T, WIDTH>); }
 
@@ -21,11 +36,11 @@ template <int N, class T> INLINE void store(T* p, int i, const Pack<T, N>& value
 }
 
 template <class T> INLINE const T* input(const Chunk& chunk, Column c) {
-  return static_cast<const T*>(chunk.leaf.inputs[c]) + chunk.input_offset(c);
+  return reinterpret_cast<const T*>(chunk.input(c, sizeof(T)));
 }
 
 template <class T> INLINE T* output(const Chunk& chunk, Column c) {
-  return static_cast<T*>(chunk.leaf.outputs[c - 1]) + chunk.output_offset();
+  return reinterpret_cast<T*>(chunk.output(c, sizeof(T)));
 }
 
 struct Operands {
@@ -69,8 +84,12 @@ struct Operands {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) update(Work work, Recipe recipe) {
-  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
+extern "C" __global__ void __launch_bounds__(THREADS)
+    update(Work work, Recipe recipe, const __grid_constant__ Parcel parcel) {
+  work.leaves = parcel.resolve(work.leaves);
+  recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
+  if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
+  const Chunk chunk = locate(work, blockIdx.x, UPDATE_CHUNK);
   const Step<Real> step(recipe, chunk);
   const Operands operands(chunk);
   const int packed = operands.aligned() ? chunk.size / WIDTH * WIDTH : 0;
@@ -82,8 +101,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) update(Work work, Recipe r
 }
 
 // In double, so that the result is finite whenever the gradients are. No atomics: bits repeat.
-extern "C" __global__ void __launch_bounds__(THREADS) sum_squares(Work work, double* partial) {
-  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_squares(Work work, double* partial, const __grid_constant__ Parcel parcel) {
+  work.leaves = parcel.resolve(work.leaves);
+  const Chunk chunk = locate(work, blockIdx.x, NORM_CHUNK);
   const Grad* grad = input<Grad>(chunk, GRAD);
   const int packed = misalignment(grad) ? 0 : chunk.size / WIDTH * WIDTH;
   double sum = 0;

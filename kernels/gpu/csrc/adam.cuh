@@ -18,8 +18,8 @@ struct Leaf {
   i64 size;     // Elements in one member of the batch.
   i64 setting;  // Which pair of rate and decay it uses.
   i64 shared;   // Bit c: all members of the batch read the same input in column c.
-  const void* inputs[COLUMNS];
-  void* outputs[COLUMNS - 1];  // No GRAD.
+  const char* inputs[COLUMNS];
+  char* outputs[COLUMNS - 1];  // No GRAD.
 };
 
 // The work of one call: `chunks` pieces for each member of the batch.
@@ -29,24 +29,32 @@ struct Work {
 };
 
 struct Recipe {
-  const double* hyper;  // For each member: b1, b2, eps, grad_scale, skip, then the settings.
-  const i64* steps;     // For each member, the steps taken before this one.
-  i64 width, decoupled, bias_correction;
+  const double* hyper;    // For each member: b1, b2, eps, unscale, max_norm, then the settings.
+  const i64* steps;       // For each member, the steps taken before this one.
+  const double* squares;  // For each member, the gradients' squared norm. It may be null.
+  i64 width, decoupled, bias_correction, skip_nonfinite;
 };
 
-// One piece of one leaf. Offsets count elements.
+// One piece of one leaf, whose elements take `bytes` each.
 struct Chunk {
   const Leaf& leaf;
   i64 member, start;
   int size;
 
   INLINE bool has(Column c) const { return leaf.inputs[c]; }
-  INLINE i64 output_offset() const { return member * leaf.size + start; }
-  INLINE i64 input_offset(Column c) const { return leaf.shared >> c & 1 ? start : output_offset(); }
+
+  INLINE const char* input(Column c, int bytes) const {
+    return leaf.inputs[c] + bytes * (start + (leaf.shared >> c & 1 ? 0 : member * leaf.size));
+  }
+
+  INLINE char* output(Column c, int bytes) const {
+    return leaf.outputs[c - 1] + bytes * (start + member * leaf.size);
+  }
 };
 
 INLINE Chunk locate(const Work& work, i64 index, int chunk_size) {
-  const i64 member = index / work.chunks, chunk = index % work.chunks;
+  const i64 member = index < work.chunks ? 0 : index / work.chunks;
+  const i64 chunk = index - member * work.chunks;
   int low = 0;
   for (int high = work.count - 1; low < high;) {
     const int middle = (low + high) / 2;
@@ -55,7 +63,8 @@ INLINE Chunk locate(const Work& work, i64 index, int chunk_size) {
   }
   const Leaf& leaf = work.leaves[low];
   const i64 start = (chunk - (low ? work.leaves[low - 1].end : 0)) * chunk_size;
-  return {leaf, member, start, int(leaf.size - start < chunk_size ? leaf.size - start : chunk_size)};
+  const i64 rest = leaf.size - start;
+  return {leaf, member, start, rest < chunk_size ? int(rest) : chunk_size};
 }
 
 // The step of one chunk, computed in Real.
@@ -68,8 +77,12 @@ template <class Real> struct Step {
     const double* hyper = recipe.hyper + chunk.member * recipe.width;
     const double* setting = hyper + 5 + 2 * chunk.leaf.setting;
     b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
-    eps = hyper[2], grad_scale = hyper[3], skip = hyper[4] != 0;
-    lr = setting[0];
+    eps = hyper[2], grad_scale = hyper[3], lr = setting[0], skip = false;
+    if (recipe.squares) {
+      const double squares = recipe.squares[chunk.member], norm = sqrt(squares) * hyper[3];
+      skip = recipe.skip_nonfinite && !isfinite(squares);
+      if (norm > hyper[4]) grad_scale = hyper[3] * hyper[4] / norm;
+    }
     l2 = recipe.decoupled ? 0 : setting[1];
     decay = recipe.decoupled ? setting[1] : 0;
     unbias_mu = unbias_root = 1;
