@@ -1,0 +1,130 @@
+"""The C++ library: its builds, its threads, and life without it."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import puremoe as pm
+from puremoe.kernels import backend
+from puremoe.kernels.cpu import library, survey
+from puremoe.kernels.multi_tensor import tabulate
+from tests.pure.optim.runs import BF16, F16, F32, F64, assert_near, assert_same, ours, problem
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _native(monkeypatch):
+    monkeypatch.setenv("PUREMOE_BACKEND", "cpu")
+
+
+@pytest.fixture(params=library.runnable())
+def build(request, monkeypatch):
+    monkeypatch.setattr(library, "best", lambda: request.param)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
+@pytest.mark.parametrize("narrow", [False, True])
+def test_builds_and_thread_counts_give_the_same_bits(monkeypatch, dtype, narrow):
+    params, history = problem([(2**19 + 37,), (45,)], steps=1, param=dtype)
+    optimizer = pm.adamw(0.1, state_dtype=dtype if narrow else None, max_grad_norm=500.0)
+    expected = ours(optimizer, params, history * 2, donate=True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    for i, name in enumerate(library.runnable()):
+        if i:  # The first run was on torch's threads.
+            monkeypatch.setattr(library, "openmp", lambda: 0)
+        monkeypatch.setattr(library, "best", lambda name=name: name)
+        assert_same(ours(optimizer, params, history * 2, donate=True), expected)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_conversions_are_torchs(build, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    wide = every.float()
+    ties = wide[:-1] / 2 + wide[1:] / 2
+    hard = [wide, ties, ties.nextafter(wide[1:]), ties.nextafter(wide[:-1])]
+    hard.append(torch.tensor([65519.9, 65520.0, 1e5, 3.4e38, 1e-30]))
+    hard.append(torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(F32))  # NaNs that carry.
+    for values, target in (every, F32), (torch.cat(hard), dtype):
+        # After its first step, SGD's momentum is the gradient in the state's dtype.
+        optimizer = pm.sgd(0.0, momentum=0.5, state_dtype=target)
+        _, state = ours(optimizer, torch.zeros(len(values)), [values])
+        torch.testing.assert_close(state.mu, values.to(target), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_rate_is_not_rounded_to_a_number(build):
+    rate, p = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(F32), torch.ones(64, dtype=BF16)
+    assert ours(pm.adam(rate, state_dtype=BF16), p, [p])[0].isnan().all()
+
+
+def test_the_survey_finds_what_python_does():
+    columns = [[torch.randn(n, 3).to(d) for n, d in [(2, F32), (1, BF16), (4, F32)]] for _ in "gpm"]
+    columns[1] = [torch.nn.Parameter(p) for p in columns[1]]
+    rows, groups = survey.survey([*columns, [], [(), (), ()]])
+    assert groups == [[0, 2], [1]]
+    assert rows.tobytes() == tabulate(columns, columns[1:]).rows.tobytes()
+
+
+def test_without_the_library_it_warns_once_and_works(monkeypatch):
+    caches = (library.load, backend.problem, backend._load, backend._warn_once, survey._native)
+    monkeypatch.delenv("PUREMOE_BACKEND")
+    monkeypatch.setattr(library, "_path", lambda build: None)
+    try:
+        for cached in caches:
+            cached.cache_clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            moved, _ = ours(pm.adam(0.1), torch.zeros(2), [torch.ones(2)] * 2, donate=True)
+        assert_near(moved, torch.full([2], -0.2))
+        assert ["library was not built" in str(w.message) for w in caught] == [True]
+        monkeypatch.setenv("PUREMOE_BACKEND", "cpu")
+        with pytest.raises(RuntimeError, match="library was not built"):
+            ours(pm.adam(0.1), torch.zeros(2), [torch.ones(2)])
+    finally:
+        for cached in caches:
+            cached.cache_clear()
+
+
+def test_the_build_succeeds_without_a_compiler(tmp_path):
+    pytest.importorskip("setuptools", minversion="77")
+    places = ["--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "temp"]
+    absent = str(tmp_path / "no-compiler")
+    command = [sys.executable, "setup.py", "build_ext", *places]
+    environment = os.environ | {"CC": absent, "CXX": absent}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "no-compiler" in done.stderr and not list(tmp_path.rglob("*.so"))
+
+
+FORK = """
+import os, signal, torch
+torch.set_num_threads(2)
+p, g, mu, nu = (torch.zeros(2**20) + value for value in (0, 1, 0, 0))  # Starts torch's threads.
+
+def step():
+    import puremoe as pm
+    state = pm.OptimizerState(torch.tensor(0), mu, nu, (), torch.zeros(()))
+    pm.adam(0.1, max_grad_norm=1e4).step(p, g, state, donate=True)
+
+def step_in_a_child():
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        before = p.numpy().copy()
+        step()
+        os._exit(0 if (p.numpy() < before - 0.09).all() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+step_in_a_child()  # Which is the first to import puremoe.
+step()
+step_in_a_child()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_hang():
+    subprocess.run([sys.executable, "-c", FORK], cwd=ROOT, timeout=120, check=True)
