@@ -1,4 +1,4 @@
-"""Forward and backward of the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...]``."""
+"""Time the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...]``."""
 
 import argparse
 import statistics

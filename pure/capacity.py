@@ -59,7 +59,7 @@ class Capacity:
             check.count("group_size", self.group_size)
 
     def per_expert(self, tokens: int, num_experts: int, k: int) -> int:
-        """Each expert's slots in one group, or in the whole batch of ``tokens`` if there are none."""
+        """Each expert's slots in one group, or without groups in a batch of ``tokens``."""
         if self.factor is None:
             return self.slots or 0
         tokens = self.group_size or tokens
@@ -72,8 +72,8 @@ class Capacity:
     def groups(self, tokens: int) -> int:
         if self.group_size and tokens % self.group_size:
             raise ValueError(
-                f"Capacity: group_size is {self.group_size}, which does not divide {tokens} tokens; "
-                "pad the batch and pass a mask"
+                f"Capacity: group_size is {self.group_size}, which does not divide {tokens} "
+                "tokens; pad the batch and pass a mask"
             )
         return tokens // self.group_size if self.group_size else 1
 

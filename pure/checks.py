@@ -66,11 +66,12 @@ class Checker:
         """``params`` is a dict of exactly these floating-point tensors, on the device of ``x``."""
         self.entries(name, params, shapes)
         for key, shape in shapes.items():
-            self.floating(f'{name}["{key}"]', params[key], shape)
-            self.same_device(f'{name}["{key}"]', params[key], "x", x)
+            leaf, path = params[key], f'{name}["{key}"]'
+            self.floating(path, leaf, shape)
+            self.same_device(path, leaf, "x", x)
 
     def entries(self, name: str, params: Any, keys: Collection[str]) -> None:
-        if not isinstance(params, Mapping):
+        if not isinstance(params, (dict, Mapping)):
             raise TypeError(
                 f"{self.caller}: {name} is a {type(params).__name__}; pass a dict from init_moe"
             )
@@ -103,4 +104,6 @@ class Checker:
 def _fits(seen: Sequence[int], shape: Sequence[int | str]) -> bool:
     if len(seen) != len(shape):
         return False
-    return all(isinstance(size, str) or size == got for got, size in zip(seen, shape, strict=True))
+    return not [
+        got for got, size in zip(seen, shape, strict=True) if type(size) is not str and size != got
+    ]

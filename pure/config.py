@@ -52,7 +52,7 @@ class MoEConfig:
         activation: ``"swiglu"``, ``"geglu"``, ``"reglu"``, ``"relu"``, ``"relu2"`` (squared),
             ``"gelu"`` or ``"silu"``, which are fused; or any elementwise function, or ``Gated``.
         capacity: A ``Capacity``, a number of slots for each expert, or ``None`` to drop nothing.
-        gate: Makes the logits: ``LinearGate``, ``CosineGate`` or ``(params["router"], x) -> logits``.
+        gate: ``LinearGate``, ``CosineGate``, or your own ``(params["router"], x) -> logits``.
         expert_bias: Give the experts ``up_bias`` and ``down_bias``.
         weighting: Apply the routing weights ``"after"`` the experts, or ``"before"``.
         shared_hidden: The total width of shared experts, which every token goes through.

@@ -15,7 +15,7 @@ from puremoe.kernels import backend
 from puremoe.kernels.activations import activate, pull_back
 from puremoe.pure.matmul import fold_batch, matmul_p, outer_p
 from puremoe.pure.permute import combine_p, gather_p, row_dot_p
-from puremoe.pure.primitive import primitive
+from puremoe.pure.primitive import Operation, primitive
 
 _OPERANDS = (
     "Tensor x, Tensor weights, Tensor up, Tensor? bias, Tensor down, "
@@ -115,7 +115,7 @@ def _spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | Non
 
 
 # Returns the output, and for the backward pass the pre-activations.
-experts_p = primitive(
+experts_p: Operation = primitive(
     f"experts({_OPERANDS}, str activation, bool save) -> (Tensor, Tensor)",
     kernel=lambda x, *args: backend.load("experts", x.device).forward(x, *args),
     fake=_fake,
@@ -125,7 +125,7 @@ experts_p = primitive(
     unfused=_unfused,
 )
 
-_backward_p = primitive(
+_backward_p: Operation = primitive(
     f"experts_backward(Tensor dy, {_OPERANDS}, Tensor pre, str activation, int keep, bool[] needs)"
     " -> Tensor[]",
     kernel=lambda dy, *args: backend.load("experts", dy.device).backward(dy, *args),

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import wide
-from puremoe.pure.primitive import batch_in_front, primitive
+from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 Device = torch.device | str | None
 
 _DRAW, _SPLIT, _FOLD = range(3)  # Streams, so that a key's numbers and children are unrelated.
 
-_philox = primitive(
+_philox: Operation = primitive(
     "philox(Tensor keys, SymInt blocks, int stream) -> Tensor",
     kernel=lambda keys, *args: backend.load("random", keys.device).philox(keys, *args),
     fake=lambda keys, blocks, _: keys.new_empty((*keys.shape, blocks, 4), dtype=torch.int32),

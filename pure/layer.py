@@ -16,6 +16,7 @@ from puremoe.pure.linear import linear, over_tokens
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.routers.balanced import ExpertChoice, Soft
 from puremoe.pure.routers.scoring import Scoring, best
+from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routing import Router, Routing, checked, each_field, masked
 
 _check = Checker("moe")
@@ -37,7 +38,7 @@ def moe(
         params: From ``init_moe``.
         x: ``[T, D]``, where ``T`` stands for any leading axes.
         config: The layer.
-        mask: ``[T]``, True for real tokens. The others take no capacity, give zero and may hold NaN.
+        mask: ``[T]``, True for real tokens. The others, even NaN, take no capacity and give zero.
         bias: ``[E]``, added to the scores for choosing only; see ``update_bias``.
         key: For a router with noise, or a capacity with a lottery.
         router: Takes the place of ``config.router`` for this call. Routers see one token axis.
@@ -54,7 +55,7 @@ def moe(
     real = None if mask is None else mask.reshape(mask.numel())
     tokens = masked(as_matrix(x), real)
     logits = config.gate(params["router"], tokens)
-    _check.floating("the gate's output", logits, (len(tokens), config.gate_outputs))
+    _check.floating("the gate's output", logits, (tokens.shape[0], config.gate_outputs))
     logits, tokens = cast(logits, wide(logits.dtype)), autocast(tokens)
     experts = params["experts"]
     if config.expert_fn is None:
@@ -71,6 +72,8 @@ def moe(
     if config.shared_hidden:
         shared = _ready("shared", params["shared"], shared_shapes(config), tokens)
         y = y + masked(_apply_shared(shared, tokens, config), real)
+    if x.ndim == 2:
+        return y, routing
     return with_axes(y, x), each_field(lambda field: with_axes(field, x), routing)
 
 
@@ -110,10 +113,12 @@ def _check_arguments(params: Params, x: Tensor, config: MoEConfig, mask: Tensor 
 def _ready(group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
     """A group of parameters, checked, and cast if autocast is on."""
     _check.params(f'params["{group}"]', params, shapes, x)
-    params = {name: autocast(value) for name, value in params.items()}
+    ready = dict(params)
     for name, value in params.items():
-        _check.same_kind(f'params["{group}"]["{name}"]', value, "x", x)
-    return params
+        if value.dtype != x.dtype:
+            ready[name] = autocast(value)
+            _check.same_kind(f'params["{group}"]["{name}"]', ready[name], "x", x)
+    return ready
 
 
 def _route(
@@ -124,10 +129,12 @@ def _route(
     bias: Tensor | None,
     key: Tensor | None,
 ) -> tuple[Routing, Plan]:
-    routing = checked("moe", router(logits, mask=mask, bias=bias, key=key))
-    _check.tensor("routing.logits", routing.logits, logits.shape)
-    if mask is not None:  # A user's router may have ignored it.
-        routing = routing._replace(kept=routing.kept & mask[:, None], mask=routing.mask & mask)
+    routing = router(logits, mask=mask, bias=bias, key=key)
+    if type(router) is not TopK:  # A user's router may have slipped, or ignored the mask.
+        routing = checked("moe", routing)
+        _check.tensor("routing.logits", routing.logits, logits.shape)
+        if mask is not None:
+            routing = routing._replace(kept=routing.kept & mask[:, None], mask=routing.mask & mask)
     slots = router.slots(*logits.shape) if isinstance(router, ExpertChoice) else None
     if config.capacity is None:
         return routing, bounded_plan(routing, None, None, slots)

@@ -1,6 +1,8 @@
 """The layer's dense products: the gate's, the shared experts' and the biases'."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from puremoe.kernels import dense
 from puremoe.kernels.precision import cast, wide
-from puremoe.pure.primitive import batch_at, multilinear
+from puremoe.pure.primitive import Operation, batch_at, primitive
 
 _BLOCK = 256
 
@@ -45,27 +47,35 @@ def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor
     return _linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size), dtype), 0
 
 
-def _x_gradient(g: Tensor, x: Any, weight: Tensor, _: torch.dtype) -> Tensor:
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    dx = cast(_tokens(g, weight, dtype) @ cast(weight, dtype), x.dtype)
-    return dx if dx.ndim == g.ndim else dx.reshape(x.shape)
+def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
+    # A wide result's cotangent is rounded to the operands' dtype, like every other cotangent.
+    dtype = x.dtype if x.dtype == weight.dtype else wide(x.dtype, weight.dtype)
+    g, dx, d_weight = _tokens(cast(g, dtype), weight), None, None
+    if needs[0]:
+        dx = cast(g @ cast(weight, dtype), x.dtype)
+        dx = dx if dx.ndim == x.ndim else dx.reshape(x.shape)
+    if needs[1]:
+        d_weight = cast(over_tokens(g, _tokens(cast(x, dtype), weight)), weight.dtype)
+    return [dx, d_weight]
 
 
-def _weight_gradient(g: Tensor, x: Tensor, weight: Any, _: torch.dtype) -> Tensor:
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return cast(over_tokens(_tokens(g, weight, dtype), _tokens(x, weight, dtype)), weight.dtype)
+def _jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    pairs = (tangents[0], weight), (x, tangents[1])
+    return reduce(
+        add, [_linear_p(a, b, dtype) for a, b in pairs if a is not None and b is not None]
+    )
 
 
-def _tokens(x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
+def _tokens(x: Tensor, weight: Tensor) -> Tensor:
     """One matrix of tokens for each matrix of weights."""
-    x, axes = cast(x, dtype), len(weight.shape)
-    return x if x.ndim == axes else x.flatten(axes - 2, -2)
+    return x if x.ndim == weight.ndim else x.flatten(weight.ndim - 2, -2)
 
 
-_linear_p = multilinear(
+_linear_p: Operation = primitive(
     "linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor",
     kernel=dense.linear,
     fake=lambda x, weight, dtype: x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=dtype),
     batch=_batch,
-    transposes=(_x_gradient, _weight_gradient),
+    vjp=_vjp,
+    jvp=_jvp,
 )

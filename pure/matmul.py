@@ -14,7 +14,7 @@ from torch import Tensor
 from puremoe.kernels import backend
 from puremoe.kernels.precision import autocast
 from puremoe.pure import checks
-from puremoe.pure.primitive import batch_at, batch_in_front, multilinear, primitive
+from puremoe.pure.primitive import Operation, batch_at, batch_in_front, multilinear, primitive
 
 
 def fold_batch(
@@ -47,7 +47,7 @@ def _fake_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
     return a.new_empty((*a.shape[:keep], offsets.shape[-1] - 1, a.shape[-1], b.shape[-1]))
 
 
-matmul_p = multilinear(
+matmul_p: Operation = multilinear(
     "grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
     kernel=lambda rows, *args: backend.load("matmul", rows.device).grouped_matmul(rows, *args),
     fake=lambda rows, weight, _: rows.new_empty((*rows.shape[:-1], weight.shape[-2])),
@@ -59,7 +59,7 @@ matmul_p = multilinear(
 )
 
 # Sums over all but the first ``keep`` batch axes.
-outer_p = multilinear(
+outer_p: Operation = multilinear(
     "grouped_outer(Tensor a, Tensor b, Tensor offsets, int keep) -> Tensor",
     kernel=lambda a, *args: backend.load("matmul", a.device).grouped_outer(a, *args),
     fake=_fake_outer,
@@ -70,7 +70,7 @@ outer_p = multilinear(
     ),
 )
 
-_offsets_p = primitive(
+_offsets_p: Operation = primitive(
     "offsets(Tensor sizes, SymInt rows) -> Tensor",
     kernel=lambda sizes, rows: backend.load("routing", sizes.device).offsets(sizes, rows),
     fake=lambda s, _: s.new_empty((*s.shape[:-1], s.shape[-1] + 1), dtype=torch.int32),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import wide
-from puremoe.pure.primitive import batch_in_front, multilinear
+from puremoe.pure.primitive import Operation, batch_in_front, multilinear
 
 
 def _fake_gather(x: Tensor, scale: Tensor | None, targets: Tensor, sources: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def _fake_combine(rows: Tensor, scale: Tensor | None, targets: Tensor, sources: 
     return rows.new_empty((*targets.shape[:-1], rows.shape[-1]))
 
 
-gather_p = multilinear(
+gather_p: Operation = multilinear(
     "dispatch(Tensor x, Tensor? scale, Tensor targets, Tensor sources) -> Tensor",
     kernel=lambda x, *args: backend.load("permute", x.device).gather(x, *args),
     fake=_fake_gather,
@@ -29,7 +29,7 @@ gather_p = multilinear(
     ),
 )
 
-combine_p = multilinear(
+combine_p: Operation = multilinear(
     "combine(Tensor rows, Tensor? scale, Tensor targets, Tensor sources) -> Tensor",
     kernel=lambda rows, *args: backend.load("permute", rows.device).combine(rows, *args),
     fake=_fake_combine,
@@ -40,7 +40,7 @@ combine_p = multilinear(
     ),
 )
 
-row_dot_p = multilinear(
+row_dot_p: Operation = multilinear(
     "row_dot(Tensor x, Tensor rows, Tensor targets, Tensor sources) -> Tensor",
     kernel=lambda x, *args: backend.load("permute", x.device).row_dot(x, *args),
     fake=lambda x, rows, targets, sources: x.new_empty(targets.shape, dtype=wide(x.dtype)),

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from puremoe.pure import internals
 
+Operation = Callable[..., Any]
 Rule = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("puremoe", "FRAGMENT")
@@ -38,7 +39,7 @@ def primitive(
     vjp: Rule | None = None,
     jvp: Rule | None = None,
     unfused: Rule | None = None,
-) -> Callable[..., Any]:
+) -> Operation:
     """Define an operation. With no derivative rule, its results are constants.
 
     Args:
@@ -65,9 +66,11 @@ def primitive(
         reverse = torch.is_grad_enabled()
         tensors = _tensors(args)
         recording = reverse and any(x.requires_grad for x in tensors)
-        if unfused and ((recording and not vjp) or any(map(internals.has_tangent, tensors))):
+        # Looking for tangents is slow, and a recording node with a jvp rule needs no telling.
+        dual = not (recording and jvp) and any(map(internals.has_tangent, tensors))
+        if unfused and ((recording and not vjp) or (dual and not jvp)):
             return unfused(*args)
-        if jvp or (vjp and recording):
+        if recording or dual:
             with internals.allow_single_level():
                 return node.apply(_Modes(reverse, internals.forward_mode_enabled()), *args)
         with internals.below_autograd():
@@ -100,7 +103,7 @@ class Unsaved(NamedTuple):
 
 def multilinear(
     schema: str, *, kernel: Rule, fake: Rule, batch: Rule, transposes: Sequence[Rule]
-) -> Callable[..., Any]:
+) -> Operation:
     """Define an operation that is linear in each of its first ``len(transposes)`` arguments.
 
     ``transposes[i](cotangent, *args)`` is the gradient of argument ``i``, whose values it must not
@@ -109,11 +112,11 @@ def multilinear(
     arity = len(transposes)
 
     def forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
-        def saved(i: int, x: Tensor | None) -> Any:
-            others_need_it = any(needs[j] for j in range(arity) if j != i)
-            return x if x is None or others_need_it else Unsaved(x.shape, x.dtype)
-
-        return op(*args), (*(saved(i, args[i]) for i in range(arity)), *args[arity:])
+        wanted, saved = sum(needs[:arity]), list(args)
+        for i, x in enumerate(args[:arity]):
+            if x is not None and wanted == needs[i]:  # No other operand's gradient needs it.
+                saved[i] = Unsaved(x.shape, x.dtype)
+        return op(*args), saved
 
     def vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> Sequence[Tensor | None]:
         return [f(cotangent, *args) if needs[i] else None for i, f in enumerate(transposes)]
@@ -135,7 +138,7 @@ def batch_at(x: Any, dim: int | None, size: int, at: int = 0) -> Any:
     return x.unsqueeze(at).expand(*x.shape[:at], size, *x.shape[at:])
 
 
-def batch_in_front(op: Callable[[], Callable[..., Any]]) -> Rule:
+def batch_in_front(op: Callable[[], Operation]) -> Rule:
     """The vmap rule of an operation whose tensors all take the same leading axes.
 
     ``op`` returns the operation, which does not exist yet when its rule is made.
@@ -160,7 +163,9 @@ def _tensors(args: Sequence[Any]) -> list[Tensor]:
 def _split(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
     """Tensors go through autograd's own storage, which checks versions and frees them early."""
     tensors = [x if isinstance(x, Tensor) else None for x in values]
-    return tensors, [None if isinstance(x, Tensor) else x for x in values]
+    return tensors, [
+        x if tensor is None else None for x, tensor in zip(values, tensors, strict=True)
+    ]
 
 
 def _merge(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ class Routing(NamedTuple):
         weights: ``[T, K]``, their shares of the output. Dropping a choice does not change them.
         kept: ``[T, K]``, False where a choice is masked or dropped.
         logits: ``[T, E]``, after any noise.
-        probs: ``[T, E]``, the router's distribution over experts. By default, softmax of the logits.
+        probs: ``[T, E]``, the distribution over experts. By default, softmax of the logits.
         mask: ``[T]``, True for real tokens.
         clean_logits: ``[T, E]``, before any noise.
     """

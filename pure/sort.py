@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
-from puremoe.pure.primitive import batch_in_front, primitive
+from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 
 def _fake(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[Any, ...]:
@@ -16,7 +16,7 @@ def _fake(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[A
 
 
 # Returns the three fields of a ``Plan``. Rows go by expert, then by choice, then by token.
-sort_p = primitive(
+sort_p: Operation = primitive(
     "sort(Tensor experts, Tensor kept, int num_experts, SymInt rows) -> (Tensor, Tensor, Tensor)",
     kernel=lambda experts, *args: backend.load("routing", experts.device).sort(experts, *args),
     fake=_fake,

@@ -48,9 +48,8 @@ def launch(
     """``params`` is an array of pointers, one to each parameter's value."""
     if blocks >= 1 << 31:
         raise ValueError(f"puremoe: a kernel needs {blocks} blocks, past 2^31; split the batch")
-    _call(
-        "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, None
-    )
+    grid = blocks, 1, 1, threads, 1, 1
+    _call("cuLaunchKernel", function, *grid, shared_bytes, stream, params, None)
 
 
 class TensorMap:

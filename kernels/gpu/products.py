@@ -71,7 +71,7 @@ class Groups:
     def pull_back(
         self, dy: Dispatched, down: Weight, weights: Buffer, pre: Buffer, activation: str
     ) -> tuple[Buffer, Buffer, Buffer]:
-        """The cotangent of ``pre``, the weighted hidden units, and shares of the weights' cotangent."""
+        """The cotangent of ``pre``, the weighted hidden units, and shares of the weights'."""
         width = down.stacked.shape[-1]
         tiles, a = self._reading("pull back", dy, width)
         shares = self.program.empty((cdiv(width, tiles.n), *self.batch, self.rows), weights.dtype)

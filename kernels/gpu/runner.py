@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
+from itertools import accumulate
 from threading import Lock
 from typing import Any
 
@@ -13,6 +14,9 @@ from puremoe.kernels.gpu import binaries, driver, launch
 from puremoe.kernels.gpu.program import Buffer, Card, Program, Step
 
 Build = Callable[..., Buffer | Sequence[Buffer]]
+
+# Temporaries up to this size share one allocation, which is quicker than freeing each one early.
+_ARENA_BYTES = 64 << 20
 
 
 def program(build: Build) -> Callable[..., Any]:
@@ -38,7 +42,7 @@ def _prepare(
     build: Build, device: torch.device, layouts: Any, aligned: Sequence[bool], constants: Any
 ) -> "Runner":
     program, flags = Program(card(device)), iter(aligned)
-    inputs = [layout and program.given(*layout, next(flags)) for layout in layouts]
+    inputs = [layout and program.given(*(*layout, next(flags))) for layout in layouts]
     return Runner(program, len(aligned), build(program, *inputs, **dict(constants)), device)
 
 
@@ -56,17 +60,30 @@ class Runner:
         self.lock = Lock()  # The launches keep their parameters in memory of their own.
         with self.current:
             self.launches = [_Launch(step, program.card, device.index) for step in program.steps]
-        kept = [results] if isinstance(results, Buffer) else results
-        self.unused = []
-        for buffer in self.owned:
+        self.returned = [results] if isinstance(results, Buffer) else results
+        scratch = [buffer for buffer in self.owned if buffer not in self.returned]
+        sizes = [launch.cdiv(b.size * b.dtype.itemsize, 512) * 512 for b in scratch]
+        self.arena_bytes, self.in_arena = 0, []
+        if sum(sizes) <= _ARENA_BYTES:
+            *starts, self.arena_bytes = accumulate(sizes, initial=0)
+            self.in_arena = [(b.slot, start) for b, start in zip(scratch, starts, strict=True)]
+            scratch = []
+        self.at_start: list[Buffer] = []
+        for buffer in *scratch, *self.returned:
             users = [step for step in self.launches if buffer.slot in step.slots]
-            (users[0].allocates if users else self.unused).append(buffer)
-            if users and buffer not in kept:
+            (users[0].allocates if users else self.at_start).append(buffer)
+            if users and buffer in scratch:
                 users[-1].frees.append(buffer.slot)
 
     def __call__(self, given: list[Tensor], pointers: list[int]) -> Any:
-        new_empty, live = given[0].new_empty, {}
+        new_empty = given[0].new_empty
+        live = {slot: new_empty(shape, dtype=dtype) for slot, shape, _, dtype, _ in self.at_start}
         pointers += [0] * len(self.owned)
+        if self.arena_bytes:
+            arena = new_empty((self.arena_bytes,), dtype=torch.uint8)
+            base = arena.data_ptr()
+            for slot, start in self.in_arena:
+                pointers[slot] = base + start
         with self.lock, self.current as stream:
             for step in self.launches:
                 for slot, shape, _, dtype, _ in step.allocates:
@@ -75,11 +92,8 @@ class Runner:
                 step(pointers, stream)
                 for slot in step.frees:
                     del live[slot]
-        for slot, shape, _, dtype, _ in self.unused:
-            live[slot] = new_empty(shape, dtype=dtype)
-        if isinstance(self.results, Buffer):
-            return live[self.results.slot]
-        return [live[buffer.slot] for buffer in self.results]
+        results = [live[buffer.slot] for buffer in self.returned]
+        return results[0] if isinstance(self.results, Buffer) else results
 
 
 class _Launch:

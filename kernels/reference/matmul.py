@@ -6,12 +6,12 @@ few of the rows' batch axes, and the rows' other batch axes share it.
 
 from collections.abc import Iterator
 from itertools import pairwise, product
-from types import EllipsisType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Batch = tuple[int, ...]
+Batch = tuple[Any, ...]  # Integers, which go on to index tensors together with slices.
 
 
 def groups(offsets: Tensor) -> Iterator[tuple[Batch, int, slice]]:
@@ -30,7 +30,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     out = rows.new_zeros((*rows.shape[:-1], weight.shape[-2]))
     own = weight.ndim - 3
     for batch, expert, span in groups(_without_repeats(offsets, own)):
-        place: tuple[int | slice | EllipsisType, ...] = (*batch, ..., span, slice(None))
+        place = (*batch, ..., span, slice(None))
         matrix = weight[(*batch[:own], expert)].T
         if len(batch) == rows.ndim - 2:
             torch.mm(rows[place], matrix, out=out[place])

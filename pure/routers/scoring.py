@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
-from puremoe.pure.primitive import batch_in_front, primitive
+from puremoe.pure.primitive import Operation, batch_in_front, primitive
 from puremoe.pure.routing import Routing, masked
 
-_top_k_p = primitive(
+_top_k_p: Operation = primitive(
     "top_k(Tensor scores, int k) -> Tensor",
     kernel=lambda scores, k: backend.load("routing", scores.device).top_k(scores, k),
     fake=lambda scores, k: scores.new_empty((*scores.shape[:-1], k), dtype=torch.int64),

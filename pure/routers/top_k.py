@@ -91,7 +91,8 @@ class TopK(Scoring):
             ranks = scores if bias is None else scores + bias
         if self.groups and self.keep_groups:
             ranks = self._within_best_groups(ranks, self.groups, self.keep_groups)
-        return self.route(logits, best("TopK", ranks, self.k), mask)._replace(clean_logits=clean)
+        routing = self.route(logits, best("TopK", ranks, self.k), mask)
+        return routing if logits is clean else routing._replace(clean_logits=clean)
 
     def _perturbed(self, logits: Tensor, key: Tensor | None) -> Tensor:
         if key is None:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 from torch.func import grad, vjp
 
 import puremoe as pm

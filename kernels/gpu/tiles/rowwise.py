@@ -187,7 +187,7 @@ def _rows(
     depth: tensor,
     K: constexpr,
 ) -> tensor:
-    """A step of a tile's rows, which lie at ``places``, or for a descriptor are already in order."""
+    """A step of a tile's rows. They lie at ``places``, or for a descriptor in order."""
     if stride is None:
         block = x.load([start, k])  # Rows past the group's end are computed, and not kept.
     else:
