@@ -5,7 +5,8 @@ Where a tensor has a row for each rank, its rows are in the order of the mesh ax
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,19 @@ _DESCRIPTION_BYTES = 512
 _CHECKSUM_WORDS = 1 << 22
 
 
+# Given such a list, an exchange may return before its result has arrived. It then adds to the list
+# the function that waits for it.
+Waits = list[Callable[[], None]] | None
+
+
+class Options(NamedTuple):
+    """The arguments of ``process_mesh`` that bear on every call."""
+
+    timeout: float
+    check: bool
+    blocking: bool
+
+
 class Channel:
     """The ranks that differ from this one only along some mesh axes.
 
@@ -26,14 +40,13 @@ class Channel:
         group: Their process group.
         ranks: Their global ranks, in the axis's order. The group's own order may be another.
         name: The axis, for error messages.
-        timeout: The group's timeout in seconds, for error messages.
-        check: Whether ranks compare what they are about to send before every call.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, ranks: list[int], name: str, timeout: float, check: bool
+        self, group: dist.ProcessGroup, ranks: list[int], name: str, options: Options
     ) -> None:
-        self.group, self.name, self.timeout, self.check = group, name, timeout, check
+        self.group, self.name = group, name
+        self.timeout, self.check, self.blocking = options
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
         self.group_rank = [dist.get_group_rank(group, rank) for rank in ranks]
         self.position = sorted(range(self.size), key=self.group_rank.__getitem__)
@@ -66,11 +79,12 @@ class Channel:
             self._call(reduce_scatter_single, _numbers(total), _numbers(pieces))
         return total.to(x.dtype)
 
-    def exchange(self, x: Tensor, label: str) -> Tensor:
+    def exchange(self, x: Tensor, label: str, waits: Waits = None) -> Tensor:
         self._agree("exchange", label, x, x.shape)
         out = x.new_empty(x.shape)
         if out.numel():
-            self._call(dist.all_to_all_single, _bytes(out), _bytes(self._reorder(x, self.position)))
+            buffers = _bytes(out), _bytes(self._reorder(x, self.position))
+            self._call(dist.all_to_all_single, *buffers, waits=waits if self.in_order else None)
         return self._reorder(out, self.group_rank)
 
     def permute(self, x: Tensor, label: str, sources: Sequence[int]) -> Tensor:
@@ -85,7 +99,9 @@ class Channel:
             self._call(dist.all_to_all_single, *buffers, received, sent)
         return out
 
-    def ragged(self, rows: Tensor, label: str, table: Tensor, capacity: int | None) -> Tensor:
+    def ragged(
+        self, rows: Tensor, label: str, table: Tensor, capacity: int | None, waits: Waits = None
+    ) -> Tensor:
         """Exchange ``rows [*B, R, ...]`` by the counts ``[*B, n, n]``, from rank to rank.
 
         The result is ``[*B, capacity, ...]``. Without a capacity there is room for the most rows
@@ -93,6 +109,15 @@ class Channel:
         """
         batch, (height, *row) = table.shape[:-2], rows.shape[table.ndim - 2 :]
         self._agree("ragged exchange", label, rows, (*batch, "rows", *row))
+        if not batch and self.in_order:  # The rows already lie as they travel.
+            counts = table.tolist()
+            sizes = [sender[self.index] for sender in counts], counts[self.index]
+            arriving, leaving = map(sum, sizes)
+            result = rows.new_empty(arriving if capacity is None else capacity, *row)
+            self._exchange_rows(result[:arriving], rows[:leaving], *sizes, waits)
+            if len(result) > arriving:
+                result[arriving:].zero_()
+            return result
         table = table.cpu().reshape(-1, self.size, self.size)
         sent, received = table[:, self.index], table[:, :, self.index]
         if capacity is None:
@@ -100,16 +125,29 @@ class Channel:
         result = rows.new_empty(*batch, capacity, *row)
         out = result.view(len(sent) * capacity, *row)
         rows = rows.reshape(len(sent) * height, *row)
-        leaving, arriving = int(sent.sum()), int(received.sum())
-        if len(sent) == 1 and self.in_order:
-            self._exchange_rows(out[:arriving], rows[:leaving], received, sent)
-            out[arriving:].zero_()
-        else:
-            packed = rows[self._wire_order(sent, height).to(rows.device)]
-            arrived = rows.new_empty(arriving, *row)
-            self._exchange_rows(arrived, packed, received, sent)
-            out.zero_()[self._wire_order(received, capacity).to(rows.device)] = arrived
+        packed = rows[self._wire_order(sent, height).to(rows.device)]
+        arrived = rows.new_empty(int(received.sum()), *row)
+        self._exchange_rows(arrived, packed, received.sum(0).tolist(), sent.sum(0).tolist(), None)
+        out.zero_()[self._wire_order(received, capacity).to(rows.device)] = arrived
         return result
+
+    def numbers(self, mine: int) -> list[int]:
+        """Every rank's integer."""
+        return self._gather(torch.tensor(mine, device=self._nearest_device)).tolist()
+
+    def texts(self, mine: str) -> list[str]:
+        """Every rank's text."""
+        data = mine.encode()
+        lengths = self.numbers(len(data))
+        padded = torch.frombuffer(bytearray(data.ljust(max(lengths) + 1)), dtype=torch.uint8)
+        rows = self._gather(padded.to(self._nearest_device)).cpu().numpy()
+        return [row[:n].tobytes().decode() for row, n in zip(rows, lengths, strict=True)]
+
+    @cached_property
+    def _nearest_device(self) -> str:
+        """The CPU if the backend serves it: hosts can then talk without waiting for devices."""
+        served = [entry.split(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
+        return "cpu" if "cpu" in served else served[0]
 
     def disagreement(self, x: Tensor, label: str) -> tuple[Any, Any] | None:
         """Two ranks' values for one entry of ``x``, if any differ by more than rounding."""
@@ -141,12 +179,13 @@ class Channel:
             self._call(all_gather_single, _bytes(out), _bytes(x))
         return self._reorder(out, self.group_rank)
 
-    def _exchange_rows(self, out: Tensor, rows: Tensor, received: Tensor, sent: Tensor) -> None:
+    def _exchange_rows(
+        self, out: Tensor, rows: Tensor, received: list[int], sent: list[int], waits: Waits
+    ) -> None:
         width = math.prod(rows.shape[1:]) * rows.itemsize
-        totals = [counts.sum(0).tolist() for counts in (received, sent)]
-        splits = [[total[i] * width for i in self.position] for total in totals]
+        splits = [[counts[i] * width for i in self.position] for counts in (received, sent)]
         if width:
-            self._call(dist.all_to_all_single, _bytes(out), _bytes(rows), *splits)
+            self._call(dist.all_to_all_single, _bytes(out), _bytes(rows), *splits, waits=waits)
 
     def _wire_order(self, counts: Tensor, height: int) -> Tensor:
         """The rows in use of a ``[B * height]`` buffer, by peer and then by member of the batch."""
@@ -186,9 +225,18 @@ class Channel:
                 "A pvary is missing after it, or is one too many."
             )
 
-    def _call(self, collective: Callable[..., Any], *args: Any) -> None:
+    def _call(self, collective: Callable[..., Any], *args: Any, waits: Waits = None) -> None:
+        # NCCL keeps track only of a call that it takes for asynchronous, so only that can block.
+        tracked = self.blocking or waits is not None
+        work = self._explained(collective, *args, group=self.group, async_op=tracked)
+        if waits is not None:
+            waits.append(partial(self._explained, work.wait))
+        elif tracked:
+            self._explained(work.wait)
+
+    def _explained(self, f: Callable[..., Any], *args: Any, **options: Any) -> Any:
         try:
-            collective(*args, group=self.group)
+            return f(*args, **options)
         except RuntimeError as error:
             error.add_note(
                 f"This was a collective over mesh axis {self.name}. It fails if one of the "

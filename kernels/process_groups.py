@@ -4,7 +4,8 @@ import atexit
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.communication import Channel, Options
 
 # An operation's arguments cannot hold a process group, so they hold its address in this table.
 _open: dict[int, "Groups"] = {}
@@ -78,13 +79,13 @@ class Groups:
     """
 
     def __init__(
-        self, ranks: Tensor, names: Sequence[str], backend: str | None, timeout: float, check: bool
+        self, ranks: Tensor, names: Sequence[str], backend: str | None, options: Options
     ) -> None:
-        self.ranks, self.names, self.timeout, self.check = ranks, list(names), timeout, check
+        self.ranks, self.names, self.options = ranks, list(names), options
         self.serial = next(_serials)
         self._groups: dict[frozenset[int], dist.ProcessGroup] = {}
         self._channels: dict[str, Channel] = {}
-        limit = timedelta(seconds=timeout)
+        limit = timedelta(seconds=options.timeout)
         lines = {
             frozenset(line): None
             for mesh in _meshes_of_all_ranks(ranks)
@@ -93,10 +94,20 @@ class Groups:
             for line in _lines(mesh, dims)
         }
         for line in lines:
-            group = dist.new_group(sorted(line), timeout=limit, backend=backend)
+            with _nccl_blocks(options.blocking):
+                group = dist.new_group(sorted(line), timeout=limit, backend=backend)
             if isinstance(group, dist.ProcessGroup):  # Only its members get one.
                 self._groups[line] = group
         _open[self.serial] = self
+
+    def connect(self, device: torch.device) -> None:
+        """Use each group now. NCCL connects at first use, and waits for ever for an absent rank."""
+        for line, group in self._groups.items():
+            if len(line) > 1:
+                ranks = Channel(group, sorted(line), "that was being connected", self.options)
+                x = torch.zeros(len(line), device=device)
+                for collective in (ranks.sum, ranks.gather, ranks.exchange):
+                    collective(x, "x")
 
     def channel(self, dims: str) -> Channel:
         """The channel along the comma-separated dimensions of the mesh, the first one slowest."""
@@ -105,7 +116,7 @@ class Groups:
             line = next(line for line in _lines(self.ranks, along) if rank in line)
             name = " x ".join(f'"{self.names[dim]}"' for dim in along)
             group = self._groups[frozenset(line)]
-            self._channels[dims] = Channel(group, line, name, self.timeout, self.check)
+            self._channels[dims] = Channel(group, line, name, self.options)
         return self._channels[dims]
 
     def close(self) -> None:
@@ -122,6 +133,21 @@ def channel(address: str) -> Channel:
     if int(serial) not in _open:
         raise RuntimeError("this collective belongs to a process mesh that has been closed")
     return _open[int(serial)].channel(dims)
+
+
+@contextmanager
+def _nccl_blocks(blocking: bool) -> Iterator[None]:
+    """A group that is made under this variable has no watchdog: its ``wait`` raises instead."""
+    name = "TORCH_NCCL_BLOCKING_WAIT"
+    before = os.environ.get(name)
+    if blocking:
+        os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if before is not None:
+            os.environ[name] = before
 
 
 def _lines(ranks: Tensor, dims: Sequence[int]) -> list[list[int]]:

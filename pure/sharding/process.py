@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from puremoe.kernels import process_groups
+from puremoe.kernels.communication import Options
 from puremoe.pure.sharding.mesh import Frame, Mesh, call_within, frames
 from puremoe.pure.sharding.transport import ProcessGroup
 
@@ -22,6 +23,7 @@ def process_mesh(
     backend: str | None = None,
     timeout: float = 600.0,
     check: bool = False,
+    blocking: bool = False,
     **sizes: int,
 ) -> "ProcessMesh":
     """A mesh of the processes that ``torchrun`` started. All of them must make the call.
@@ -34,6 +36,8 @@ def process_mesh(
         check: Before every collective, forward or backward, compare shapes and dtypes between
             ranks, and values that should be replicated. For debugging: each comparison costs a
             message and a wait for the device.
+        blocking: Make the host wait for each NCCL collective, so that a missing rank raises an
+            error that you can catch. Otherwise torch ends the process at the timeout.
         sizes: The size of each axis, by name. Their product is the number of processes.
     """
     if not isinstance(timeout, (int, float)) or not timeout > 0:
@@ -47,7 +51,7 @@ def process_mesh(
             raise ValueError(f"process_mesh: rank {dist.get_rank()} is not in {device_mesh}")
         sizes = dict(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
         backend = backend or dist.get_backend(device_mesh.get_group(0))
-    return ProcessMesh(sizes, device_mesh, backend, timeout, check)
+    return ProcessMesh(sizes, device_mesh, backend, Options(timeout, check, blocking))
 
 
 class ProcessMesh(Mesh):
@@ -63,8 +67,7 @@ class ProcessMesh(Mesh):
         sizes: Mapping[str, int],
         device_mesh: DeviceMesh | None,
         backend: str | None,
-        timeout: float,
-        check: bool,
+        options: Options,
     ) -> None:
         super().__init__("process_mesh", sizes)
         if device_mesh is None:
@@ -73,7 +76,7 @@ class ProcessMesh(Mesh):
                     f"{self} has {self.size} ranks, but the job has {world}. Start {self.size} "
                     "processes with torchrun, or use simulated_mesh."
                 )
-            process_groups.start(backend, timeout)
+            process_groups.start(backend, options.timeout)
             ranks = torch.arange(self.size, device="cpu").view(*sizes.values())
             self.device = process_groups.local_device(backend)
         else:
@@ -81,7 +84,9 @@ class ProcessMesh(Mesh):
             self.device = process_groups.local_device(backend, device_mesh.device_type)
         place = (ranks == dist.get_rank()).nonzero()[0].tolist()
         self.coordinates: dict[str, int] = dict(zip(sizes, place, strict=True))
-        self._groups = process_groups.Groups(ranks, list(sizes), backend, timeout, check)
+        self._groups = process_groups.Groups(ranks, list(sizes), backend, options)
+        if options.blocking:
+            self._groups.connect(self.device)
         self._device_mesh = device_mesh
 
     @property
@@ -109,7 +114,12 @@ class ProcessMesh(Mesh):
 
     def group(self, axes: tuple[str, ...], indices: Mapping[str, Tensor]) -> ProcessGroup:
         sizes = [self.shape[axis] for axis in axes]
-        return ProcessGroup(axes, sizes, self._address(axes), self.device, self._groups.check)
+        check = self._groups.options.check
+        return ProcessGroup(axes, sizes, self._address(axes), self.device, check)
+
+    def texts(self, mine: str) -> list[str]:
+        """Every rank's text, in the order of the mesh."""
+        return process_groups.channel(self._address(tuple(self.shape))).texts(mine)
 
     def replicated(self, x: Tensor, axes: tuple[str, ...], label: str, *, compare: bool) -> Tensor:
         return self._compared(x, axes, label, backward=False) if compare else x

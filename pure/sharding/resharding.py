@@ -13,7 +13,15 @@ from puremoe.pure import internals, tree
 from puremoe.pure.sharding import planner
 from puremoe.pure.sharding.collectives import all_to_all, ppermute, shard, unshard
 from puremoe.pure.sharding.mesh import Mesh, frames
-from puremoe.pure.sharding.specs import Layout, P, check_spec, indivisible, leaf_names, leaf_specs
+from puremoe.pure.sharding.specs import (
+    Layout,
+    P,
+    check_spec,
+    indivisible,
+    leaf_names,
+    leaf_specs,
+    refuse_parts,
+)
 from puremoe.pure.tree import Tree
 
 
@@ -36,7 +44,7 @@ def reshard(x: Tree, source: Tree, target: Tree) -> Tree:
     for i, leaf in enumerate(leaves):
         for spec in (sources[i], targets[i]):
             check_spec("reshard", names[i], leaf, spec, sizes)
-        if sources[i].dims != targets[i].dims:
+        if (sources[i].dims, sources[i].parts) != (targets[i].dims, targets[i].parts):
             pieces = _pieces(sources[i], leaf.ndim, sizes)
             whole = [operator.index(n) * k for n, k in zip(leaf.shape, pieces, strict=True)]
             problem = _problem("reshard", names[i], whole, sizes, sources[i], targets[i])
@@ -115,6 +123,7 @@ def _problem(
     who: str, name: str, shape: Sequence[int], sizes: Mapping[str, int], source: P, target: P
 ) -> tuple[tuple[int, ...], planner.Sizes, Layout, Layout]:
     for spec in (source, target):
+        refuse_parts(who, name, spec)
         for dim, n in enumerate(_pieces(spec, len(shape), sizes)):
             if shape[dim] % n:
                 raise indivisible(who, name, shape[dim], dim, spec.dims[dim], n)

@@ -18,6 +18,8 @@ class P:
     Args:
         axes: For each leading dimension, the axis that cuts it into equal pieces, or ``None``.
             With a tuple of axes the first cuts the dimension, and the next cuts each piece.
+        parts: ``{dimension: count}``, for a dimension that holds several tensors end to end, such
+            as the two halves of a gated expert. Each is cut alone, so a shard has a piece of each.
 
     Attributes:
         dims: A tuple of axis names for each dimension, up to the last one that is cut.
@@ -27,22 +29,45 @@ class P:
     ((), ('dp', 'ep'))
     """
 
-    def __init__(self, *axes: Axis | None) -> None:
+    def __init__(self, *axes: Axis | None, parts: Mapping[int, int] | None = None) -> None:
         dims = [() if axis is None else axis_names("P", axis) for axis in axes]
         while dims and not dims[-1]:
             dims.pop()
         self.dims: Layout = tuple(dims)
         self.axes = tuple([name for names in dims for name in names])
+        self.parts: dict[int, int] = {}
+        for dim, count in (parts or {}).items():
+            if not isinstance(count, int) or count < 1 or not 0 <= dim < len(axes):
+                raise ValueError(f"P: parts is {parts}; give a positive count for a dimension here")
+            if count > 1 and dim < len(dims) and dims[dim]:
+                self.parts[dim] = count
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, P) and self.dims == other.dims
+        return isinstance(other, P) and (self.dims, self.parts) == (other.dims, other.parts)
 
     def __hash__(self) -> int:
         return hash(self.dims)
 
     def __repr__(self) -> str:
         entries = [names if len(names) > 1 else names[0] if names else None for names in self.dims]
-        return f"P({', '.join([repr(entry) for entry in entries])})".replace("'", '"')
+        words = [repr(entry) for entry in entries] + [f"parts={self.parts}"] * bool(self.parts)
+        return f"P({', '.join(words)})".replace("'", '"')
+
+
+def regroup(x: Tensor, dim: int, outer: int, inner: int) -> Tensor:
+    """Take ``dim`` for ``outer`` runs of ``inner`` blocks, and make it ``inner`` of ``outer``."""
+    if outer == 1 or inner == 1:
+        return x
+    blocks = x.unflatten(dim, (outer, inner, x.shape[dim] // (outer * inner)))
+    return blocks.transpose(dim, dim + 1).flatten(dim, dim + 2)
+
+
+def refuse_parts(who: str, name: str, spec: P) -> None:
+    if spec.parts:
+        raise ValueError(
+            f"{who}: {name} has spec {spec}, and {who} cannot follow parts. Give them a dimension "
+            "of their own with unflatten, and use a spec without."
+        )
 
 
 def leaf_names(values: Tree, root: str) -> list[str]:

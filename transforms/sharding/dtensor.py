@@ -8,7 +8,7 @@ from puremoe.pure import tree
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh
 from puremoe.pure.sharding.resharding import reshard
-from puremoe.pure.sharding.specs import P, indivisible
+from puremoe.pure.sharding.specs import P, indivisible, refuse_parts
 from puremoe.pure.tree import Tree
 from puremoe.transforms.sharding.placed import Placed
 
@@ -23,6 +23,8 @@ def to_dtensor(x: Tree, mesh: Mesh, specs: Tree) -> Tree:
 
     ranks = _require_processes("to_dtensor", mesh)
     placed = Placed("to_dtensor", mesh, [x], [specs], ["x"])
+    for name, spec in zip(placed.names, placed.specs, strict=True):
+        refuse_parts("to_dtensor", name, spec)
 
     def convert(shards: Tensor, spec: P) -> Tensor:
         ordered = P(*(tuple(a for a in mesh.shape if a in axes) for axes in spec.dims))

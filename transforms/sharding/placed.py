@@ -11,7 +11,7 @@ from torch import Tensor
 from puremoe.pure import tree
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
-from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs
+from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs, regroup
 from puremoe.pure.tree import Tree
 
 
@@ -59,16 +59,30 @@ class Placed:
                 axes = tuple([axis for axis in self.mesh.shape if axis not in spec.axes])
                 self.leaves[i] = f(x, axes, self.names[i])
 
-    def shard(self) -> None:
+    def pieces(self, axes: tuple[str, ...]) -> int:
+        return math.prod([self.mesh.shape[axis] for axis in axes])
+
+    def check_divisible(self) -> None:
+        """Raise unless the leaves, taken for whole values, can be cut as their specs say."""
         for name, x, spec in zip(self.names, self.leaves, self.specs, strict=True):
             for dim, axes in enumerate(spec.dims):
-                n = math.prod([self.mesh.shape[axis] for axis in axes])
-                if x.shape[dim] % n:
-                    raise indivisible(self.who, name, x.shape[dim], dim, axes, n)
+                n, parts = self.pieces(axes), spec.parts.get(dim, 1)
+                if x.shape[dim] % (n * parts):
+                    what = name if parts == 1 else f"each of the {parts} parts of {name}"
+                    raise indivisible(self.who, what, x.shape[dim] // parts, dim, axes, n)
+
+    def shard(self) -> None:
+        self.check_divisible()
+        for i, spec in enumerate(self.specs):
+            for dim, parts in spec.parts.items():
+                self.leaves[i] = regroup(self.leaves[i], dim, parts, self.pieces(spec.dims[dim]))
         self._along_cuts(shard)
 
     def unshard(self) -> None:
         self._along_cuts(unshard)
+        for i, spec in enumerate(self.specs):
+            for dim, parts in spec.parts.items():
+                self.leaves[i] = regroup(self.leaves[i], dim, self.pieces(spec.dims[dim]), parts)
 
     def _along_cuts(self, collective: Callable[..., list[Tensor]]) -> None:
         """One call for all the leaves that are cut alike, so that the small ones share messages."""
