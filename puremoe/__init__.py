@@ -1,5 +1,6 @@
 """Mixture-of-Experts training as pure functions on pytrees of torch tensors."""
 
+from puremoe.checkpoint import load, save
 from puremoe.pure.capacity import Capacity, dense_dispatch, queue_slots
 from puremoe.pure.config import Gated, MoEConfig, init_moe
 from puremoe.pure.dispatch import Plan, combine, dispatch, plan

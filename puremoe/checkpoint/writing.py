@@ -1,0 +1,195 @@
+"""``save``. The tensors go to a new folder, which nothing refers to until it is complete."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from puremoe.checkpoint import manifest
+from puremoe.checkpoint.manifest import Json
+from puremoe.checkpoint.share import Leaf, Share, window
+from puremoe.pure.sharding.mesh import Mesh
+from puremoe.pure.tree import Tree
+
+_SHARDS = re.compile("shards-[0-9a-f]{16}")
+
+
+def save(
+    path: str | os.PathLike[str],
+    tree: Tree,
+    *,
+    mesh: Mesh | None = None,
+    specs: Tree = None,
+    check_replicated: bool = True,
+) -> None:
+    """Write a pytree to the folder ``path``. If that fails, an earlier checkpoint stays whole.
+
+    Args:
+        path: A folder, which is made if need be. All ranks must see the same one.
+        tree: Tensors, arrays, numbers and strings. On a mesh, what this process holds of them
+            (see ``to_local``).
+        mesh: If it is a process mesh, all its ranks make the call and each writes its own shards.
+        specs: How ``tree`` is laid out on the mesh. By default it is replicated.
+        check_replicated: Refuse a leaf whose copies differ, since only the first is written.
+    """
+    folder, share = Path(path), Share("save", mesh, specs)
+    leaves: list[Leaf] = []
+    share.together(lambda: leaves.extend(share.leaves(tree, "tree")))
+    with ExitStack() as stack:
+        shards = share.together(lambda: share.rank or stack.enter_context(_draft(folder)))[0]
+        file = f"{shards}/rank-{share.rank}.safetensors"
+        reports = share.together(lambda: _write(folder, file, leaves, check_replicated))
+        contents = _merge(reports, check_replicated)
+        share.together(lambda: share.rank or _commit(folder, shards, contents, stack))
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[str]:
+    """A new folder for shards. On leaving, only the one that the manifest names is left."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(folder):
+        _refuse_foreign_manifest(folder)
+        _sweep(folder)  # What a killed save left may be taking the room that this one needs.
+        shards = f"shards-{secrets.token_hex(8)}"
+        (folder / shards).mkdir()
+        try:
+            yield shards
+        finally:
+            _sweep(folder)
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Two saves at once would sweep each other's shards away."""
+    import fcntl
+
+    with open(folder / ".lock", "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError(
+                f"save: another process is saving to {folder}. Ranks that save together must pass "
+                "mesh=... and specs=..."
+            ) from None
+        except OSError:  # Some cluster file systems have no locks.
+            pass
+        yield
+
+
+def _refuse_foreign_manifest(folder: Path) -> None:
+    path = folder / manifest.NAME
+    has_shards = any(_SHARDS.fullmatch(entry.name) for entry in folder.iterdir())
+    if path.exists() and not has_shards and manifest.FORMAT.encode() not in path.read_bytes():
+        raise FileExistsError(f"save: {path} is not a checkpoint's; choose another folder")
+
+
+def _sweep(folder: Path) -> None:
+    """Remove the shards that the manifest does not name; none, if it is there but unreadable."""
+    with suppress(OSError, ValueError):
+        files = manifest.read(folder)["files"] if (folder / manifest.NAME).exists() else {}
+        used = {Path(file).parent.name for file in files}
+        for entry in folder.iterdir():
+            if _SHARDS.fullmatch(entry.name) and entry.name not in used:
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -> Json:
+    """Write the blocks of which this rank has the first copy, and describe what it holds."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    described: Json = {}
+    for leaf in leaves:
+        if not isinstance(leaf.value, Tensor):
+            described[leaf.name] = {"value": leaf.value}
+            continue
+        if leaf.value.is_meta:
+            raise ValueError(f"save: tree{leaf.name} is on the meta device, and has no values")
+        pieces = []
+        for block in leaf.blocks() if describe_copies or not leaf.copy else ():
+            x = _plain(window(leaf.value.detach(), block.local, block.shape))
+            piece = {"start": block.start, "shape": block.shape}
+            pieces.append({**piece, "checksum": manifest.tensor_checksum(x)})
+            if not leaf.copy:
+                key = f"tree{leaf.name} at {block.start}"
+                pieces[-1].update(file=file, key=key)
+                # safetensors refuses tensors that share memory, as tied weights do.
+                tensors[key] = x.clone() if x.untyped_storage().data_ptr() in storages else x
+                storages.add(tensors[key].untyped_storage().data_ptr())
+        dtype = manifest.dtype_name(leaf.value.dtype)
+        described[leaf.name] = {"dtype": dtype, "shape": leaf.whole_shape, "pieces": pieces}
+    path = folder / file
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"save: {path.parent} is missing; all ranks must share {folder}")
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(f"save: could not write {path}: {error}") from None
+    # safetensors makes its files private, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    _flush(path)
+    return {"files": {file: path.stat().st_size}, "leaves": described}
+
+
+def _plain(x: Tensor) -> Tensor:
+    """``x`` as it is stored. A complex tensor gains a last dimension of 2."""
+    x = x.cpu().resolve_conj().resolve_neg().contiguous()
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def _merge(reports: list[Json], check_replicated: bool) -> Json:
+    """The manifest's contents, unless the ranks disagree on what the tree is."""
+    leaves = reports[0]["leaves"]
+    for rank, report in enumerate(reports):
+        for name in sorted(leaves.keys() | report["leaves"].keys()):
+            first, other = (_summary(each.get(name)) for each in (leaves, report["leaves"]))
+            if first != other:
+                raise ValueError(
+                    f"save: tree{name} is {first} on rank 0, but {other} on rank {rank}"
+                )
+    merged = {}
+    for name, leaf in leaves.items():
+        pieces = [piece for report in reports for piece in report["leaves"][name].get("pieces", ())]
+        written = {tuple(piece["start"]): piece for piece in pieces if "file" in piece}
+        for piece in pieces if check_replicated else ():
+            if piece["checksum"] != written.get(tuple(piece["start"]), {}).get("checksum"):
+                raise ValueError(
+                    f"save: the ranks' copies of tree{name} differ, and only one would be kept. If "
+                    "it is sharded, say so in specs; otherwise pass check_replicated=False."
+                )
+        merged[name] = leaf if "value" in leaf else {**leaf, "pieces": list(written.values())}
+    files = {file: size for report in reports for file, size in report["files"].items()}
+    return {"files": files, "leaves": merged}
+
+
+def _summary(leaf: Json | None) -> str:
+    if leaf is None:
+        return "missing"
+    return repr(leaf["value"]) if "value" in leaf else f"{leaf['dtype']} {leaf['shape']}"
+
+
+def _commit(folder: Path, shards: str, contents: Json, draft: ExitStack) -> None:
+    pending = folder / shards / manifest.NAME
+    pending.write_text(manifest.encode(contents))
+    for path in (pending, folder / shards, folder):
+        _flush(path)
+    pending.replace(folder / manifest.NAME)
+    _flush(folder)
+    draft.close()  # Before the other ranks go on, perhaps to save again.
+
+
+def _flush(path: Path) -> None:
+    """Have a file, or a folder's list of files, reach the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
