@@ -119,12 +119,12 @@ def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:
 
 
 def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
-    seen: dict[int, int] = {}
+    seen: dict[Tensor, int] = {}  # By identity. Dynamo 2.11 can trace this, but not id().
     for i, x in enumerate([*written, *read]):
-        if id(x) in seen:
-            return seen[id(x)], i
+        if x in seen:
+            return seen[x], i
         if i < len(written):
-            seen[id(x)] = i
+            seen[x] = i
     return None
 
 

@@ -1,6 +1,7 @@
 """One step of any of the optimizers."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def step(
         return _new_values(call, leaves, group(recipe, leaves))
 
     with torch.no_grad():
-        is_eager = not torch.compiler.is_compiling()
+        is_eager = not _is_traced()
         if is_eager and (groups := group_quickly(recipe, params, grads, state, recent)):
             _overwrite(call, groups)
             return params, state
@@ -58,7 +59,7 @@ def step(
         if has_memory:
             _overwrite(call, groups)
         else:
-            # A compiler or a tensor subclass has to see the writes, so they go through torch.
+            # A tracer or a tensor subclass has to see the writes, so they go through torch.
             results = _new_values(call, leaves, groups)
             tree.map(lambda old, new: old.copy_(new), (params, state), results)
     return params, state
@@ -147,6 +148,14 @@ def _is_transformed(probe: Tensor) -> bool:
         return True
     # Outside a dual level, the tensor itself comes back.
     return not torch.compiler.is_compiling() and forward_ad.unpack_dual(probe).primal is not probe
+
+
+def _is_traced() -> bool:
+    """Whether ``torch.compile`` or ``make_fx`` is recording operations."""
+    if torch.compiler.is_compiling():
+        return True
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Slow to import, so only if it is.
+    return fx is not None and fx.get_proxy_mode() is not None
 
 
 def _are_plain(groups: Sequence[Group]) -> bool:

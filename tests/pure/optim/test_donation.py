@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import puremoe as pm
@@ -90,12 +91,23 @@ def test_a_compiled_step_donates(device):
     params, (grads,) = problem([(3, 2), (4,)], device, 1)
     params[0] = params[0].bfloat16()
     state = ADAM.init(params)
-    expected = ADAM.step(params, grads, state)
-    step = torch.compile(
-        lambda *xs: ADAM.step(*xs, donate=True), fullgraph=True, backend="aot_eager"
-    )
+    expected = ADAM.step(params, pm.clip_by_global_norm(grads, 2.0)[0], state)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(params, grads, state):
+        ADAM.step(params, pm.clip_by_global_norm(grads, 2.0)[0], state, donate=True)
+
     step(params, grads, state)
     assert_same((params, state), expected)
+
+
+@pytest.mark.transforms
+def test_a_traced_graph_holds_the_writes():
+    optimizer, g = pm.sgd(0.5), torch.ones(2)
+    graph = make_fx(lambda p: optimizer.step(p, g, optimizer.init(p), donate=True)[0])(g + 1)
+    p = torch.zeros(2)
+    graph(p)
+    assert p.tolist() == [-0.5, -0.5]
 
 
 def test_a_subclass_sees_the_writes():

@@ -30,12 +30,12 @@ def flat(leaves):
 
 @matrix.each_transform
 def test_adamw_under_transforms(device, transform):
-    steps = 1 if "compile_" in transform else 2  # Tracing takes seconds for each.
+    steps = 1 if "compile" in transform else 2  # Tracing takes seconds for each.
 
     def f(params, b):
         lr, b1, b2, eps, decay, max_norm = b[2].sigmoid()
         options = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": decay, "max_grad_norm": max_norm}
-        optimizer = pm.adamw([lr, 0.3], decay_mask=[True, False], **options)
+        optimizer = pm.adamw([lr, pm.constant_schedule(0.3)], decay_mask=[True, False], **options)
         params, state = optimizer.step(params, b[:2], optimizer.init(params))
         return flat(params if steps == 1 else optimizer.step(params, params, state)[0])
 
@@ -55,7 +55,7 @@ def test_adamw_under_transforms(device, transform):
 
 
 # These take the primitives that AdamW does, and compiling them again would be slow.
-@pytest.mark.parametrize("transform", [t for t in matrix.TRANSFORMS if "compile_" not in t])
+@pytest.mark.parametrize("transform", [t for t in matrix.TRANSFORMS if "compile" not in t])
 def test_clipping_sgd_and_adam_under_transforms(device, transform):
     def f(p, b):
         lr, momentum, decay, max_norm, scale, _ = b[1].sigmoid()
