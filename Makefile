@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard kernels/cpu/csrc/*)
+NATIVE := $(wildcard kernels/cpu/csrc/*) kernels/gpu/csrc/adam.cuh
 
 .PHONY: demo test lint
 

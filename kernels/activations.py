@@ -12,6 +12,7 @@ from torch.nn import functional as F
 class Curve(NamedTuple):
     value: Callable[[Tensor], Tensor]
     slope: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 def _silu_slope(x: Tensor) -> Tensor:
@@ -25,8 +26,8 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 
 CURVES = {
-    "silu": Curve(F.silu, _silu_slope),
-    "gelu": Curve(F.gelu, _gelu_slope),
+    "silu": Curve(F.silu, _silu_slope, torch.ops.aten.silu_backward),
+    "gelu": Curve(F.gelu, _gelu_slope, torch.ops.aten.gelu_backward),
     "relu": Curve(F.relu, lambda x: (x > 0).to(x.dtype)),
     "relu2": Curve(lambda x: F.relu(x).square(), lambda x: 2 * F.relu(x)),
 }
@@ -42,10 +43,17 @@ def activate(pre: Tensor, activation: str) -> Tensor:
     return CURVES[GATED[activation]].value(gate) * up
 
 
-def pull_back(d_hidden: Tensor, pre: Tensor, activation: str) -> Tensor:
-    """The cotangent of ``pre``, given that of ``activate(pre)``."""
+def activate_with_pullback(
+    pre: Tensor, activation: str, *, final: bool = False
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """``activate(pre)``, and the function from its cotangent to that of ``pre``.
+
+    ``final`` says that neither will be differentiated, which allows torch's one-pass kernels.
+    """
+    curve = CURVES[GATED.get(activation, activation)]
+    times_slope = curve.backward if final and curve.backward else lambda g, x: g * curve.slope(x)
     if activation not in GATED:
-        return d_hidden * CURVES[activation].slope(pre)
+        return curve.value(pre), lambda g: times_slope(g, pre)
     gate, up = pre.chunk(2, -1)
-    curve = CURVES[GATED[activation]]
-    return torch.cat([d_hidden * up * curve.slope(gate), d_hidden * curve.value(gate)], -1)
+    opening = curve.value(gate)
+    return opening * up, lambda g: torch.cat([times_slope(g * up, gate), g * opening], -1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
-from puremoe.kernels.activations import activate, pull_back
+from puremoe.kernels.activations import activate, activate_with_pullback
 from puremoe.pure.matmul import fold_batch, matmul_p, outer_p
 from puremoe.pure.permute import combine_p, gather_p, row_dot_p
 from puremoe.pure.primitive import Operation, primitive
@@ -45,8 +45,9 @@ def _unfused_backward(dy: Tensor, *args: Any) -> list[Tensor]:
     plan = targets, sources
     rows = gather_p(x, None, *plan)
     pre = affine(rows, up, bias, offsets)  # The saved one is a constant; this one has derivatives.
-    hidden, d_out = activate(pre, activation), gather_p(dy, weights, *plan)
-    d_pre = pull_back(matmul_p(d_out, down.mT, offsets), pre, activation)
+    hidden, pull_back = activate_with_pullback(pre, activation)
+    d_out = gather_p(dy, weights, *plan)
+    d_pre = pull_back(matmul_p(d_out, down.mT, offsets))
     grads: tuple[Callable[[], Tensor], ...] = (
         lambda: combine_p(matmul_p(d_pre, up.mT, offsets), None, *plan),
         lambda: row_dot_p(dy, matmul_p(hidden, down, offsets), *plan),

@@ -42,7 +42,7 @@ def _prepare(
     build: Build, device: torch.device, layouts: Any, aligned: Sequence[bool], constants: Any
 ) -> "Runner":
     program, flags = Program(card(device)), iter(aligned)
-    inputs = [layout and program.given(*(*layout, next(flags))) for layout in layouts]
+    inputs = [x and program.given(x[0], x[1], x[2], next(flags)) for x in layouts]
     return Runner(program, len(aligned), build(program, *inputs, **dict(constants)), device)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import cast
+
 Batch = tuple[Any, ...]  # Integers, which go on to index tensors together with slices.
 
 
@@ -54,7 +56,7 @@ def accumulator(like: Tensor, shape: tuple[int, ...], *, summed: bool) -> Tensor
 
 
 def add_outer(total: Tensor, a: Tensor, b: Tensor) -> None:
-    total.addmm_(a.T.to(total.dtype), b.to(total.dtype))
+    total.addmm_(cast(a.T, total.dtype), cast(b, total.dtype))
 
 
 def _without_repeats(offsets: Tensor, own: int) -> Tensor:

@@ -10,6 +10,10 @@ from torch.nn import functional as F
 def top_k(scores: Tensor, k: int) -> Tensor:
     """The indices of the ``k`` best scores. Ties go to the lowest, and NaN ranks as -inf."""
     ranked = scores.nan_to_num(-math.inf, math.inf, -math.inf)
+    if scores.is_cpu:  # topk is quicker than sorting, and differs only on ties.
+        values, indices = ranked.topk(min(k + 1, scores.shape[-1]))
+        if not (values[..., 1:] == values[..., :-1]).any():
+            return indices[..., :k].contiguous()
     return ranked.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
 
 
