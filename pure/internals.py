@@ -1,6 +1,6 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -61,3 +61,106 @@ def run_while_tracing(f: F) -> F:
     """``torch.compiler.assume_constant_result``, without the second it takes to import Dynamo."""
     f._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return f
+
+
+# torch.func keeps a stack with a level for each running transform, and wraps a tensor once for
+# each level that knows of it. The functions below are for eager mode only.
+
+wrap_for_grad: Callable[[Tensor, int], Tensor] = _require("_C._functorch._wrap_for_grad")
+unwrap_for_grad: Callable[[Tensor, int], Tensor] = _require("_C._functorch._unwrap_for_grad")
+# ``vmap(f, in_dims, size, randomness)`` that returns ``(out, out_dims)`` and broadcasts nothing.
+vmap_with_dims = _require("_functorch.vmap.restore_vmap")
+
+_enter_grad = _require("_C._functorch._grad_increment_nesting")
+_exit_grad = _require("_C._functorch._grad_decrement_nesting")
+_allow_tracking = _require("_C._functorch.set_inplace_requires_grad_allowed")
+_tracking_allowed = _require("_C._functorch.get_inplace_requires_grad_allowed")
+_is_wrapped = _require("_C._functorch.is_functorch_wrapped_tensor")
+_is_batched = _require("_C._functorch.is_batchedtensor")
+_unwrap = _require("_C._functorch.get_unwrapped")
+_level_of = _require("_C._functorch.maybe_get_level")
+_interpreters = _require("_C._functorch.get_interpreter_stack")
+_pop_level = _require("_C._functorch.pop_dynamic_layer_stack")
+_push_level = _require("_C._functorch.push_dynamic_layer_stack")
+_FUNCTIONALIZE = _require("_C._functorch.TransformType.Functionalize")
+_require("autograd.forward_ad._current_level")
+_ENDED = -2  # The level of a wrapper whose transform has returned.
+
+
+@contextmanager
+def grad_level() -> Iterator[int]:
+    """Open a level of reverse mode, as ``torch.func.grad`` does."""
+    level = _enter_grad()
+    try:
+        yield level
+    finally:
+        _exit_grad()
+
+
+def track(tensors: Sequence[Tensor]) -> None:
+    """``requires_grad_()``, which a transform otherwise forbids."""
+    before = _tracking_allowed()
+    _allow_tracking(True)
+    try:
+        for x in tensors:
+            x.requires_grad_()
+    finally:
+        _allow_tracking(before)
+
+
+def _wrappings(x: Tensor) -> Iterator[Tensor]:
+    """``x`` as each running transform sees it, innermost first, and last as autograd does."""
+    while _is_wrapped(x):
+        if _level_of(x) != _ENDED:
+            yield x
+        x = _unwrap(x)
+    yield x
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether reverse mode tracks ``x`` at any level; ``requires_grad`` speaks for only one."""
+    return any(seen.requires_grad for seen in _wrappings(x))
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether any ``vmap`` runs over ``x``."""
+    return any(map(_is_batched, _wrappings(x)))
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """The plain tensor that holds the values of ``x``."""
+    return list(_wrappings(x))[-1]
+
+
+def in_forward_mode() -> bool:
+    """Whether ``jvp`` is running, or a ``dual_level`` is open."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_functionalize() -> bool:
+    return any(level.key() == _FUNCTIONALIZE for level in _interpreters() or ())
+
+
+def levels() -> list[Any]:
+    """The running transforms, outermost first."""
+    stack = [_pop_level() for _ in _interpreters() or ()][::-1]
+    for level in stack:
+        _push_level(level)
+    return stack
+
+
+@contextmanager
+def resume(stack: Sequence[Any]) -> Iterator[None]:
+    """Bring back the ``levels()`` that an ``autograd.Function`` suspends for its forward pass."""
+    for level in stack:
+        _push_level(level)
+    try:
+        yield
+    finally:
+        for _ in stack:
+            _pop_level()
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counters that rise when a tensor is written in place. Inference mode keeps none."""
+    return [0 if x.is_inference() else x._version for x in tensors]

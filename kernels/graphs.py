@@ -1,0 +1,113 @@
+"""Recording a GPU's work once as a CUDA graph, and the memory that such a graph is tied to."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import dlpack
+
+T = TypeVar("T")
+
+# How torch and the driver say that the host and the GPU were about to meet.
+_SYNCHRONISING = ("synchronizing CUDA operation", "stream is capturing", "between CPU and CUDA")
+
+
+class HostSynchronisation(RuntimeError):
+    """The work cannot be recorded, because the host waits for the GPU in the middle of it."""
+
+
+def can_capture(device: torch.device) -> bool:
+    """Whether ``device`` is a GPU whose work is not being recorded already."""
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+def warm_up(device: torch.device, f: Callable[..., T], *args: object) -> T:
+    """Call ``f`` on the stream that ``capture`` uses, so that it loads and allocates beforehand."""
+    with _on_capture_stream(device):
+        return f(*args)
+
+
+def capture(
+    device: torch.device, f: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor]
+) -> tuple[Callable[[], None], list[Tensor]]:
+    """Record ``f(inputs)`` without running it. Returns the replay, and the tensors it fills."""
+    graph = torch.cuda.CUDAGraph()
+    with _on_capture_stream(device), _without_collection():
+        torch.cuda.empty_cache()  # The graph has a pool of its own, and cannot free memory later.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            with _refusing_to_wait():
+                outputs = f(inputs)
+        except BaseException as error:
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                graph.capture_end()  # Its complaints would hide the cause.
+            if isinstance(error, RuntimeError) and any(x in str(error) for x in _SYNCHRONISING):
+                raise HostSynchronisation from error
+            raise
+        graph.capture_end()
+    return graph.replay, outputs
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    """For two tensors of one shape and dtype: whether each element lies at the same address."""
+    return a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
+
+
+def allocation(x: Tensor) -> int:
+    """A number that ``x`` shares with its views."""
+    return x.untyped_storage().data_ptr()
+
+
+def lend(x: Tensor) -> Tensor:
+    """The memory of ``x`` as a tensor that ``watch`` can tell from ``x``."""
+    return dlpack.from_dlpack(dlpack.to_dlpack(x))
+
+
+def watch(x: Tensor) -> Callable[[], bool]:
+    """A function that says whether ``x`` and all its views are gone."""
+    return StorageWeakRef(x.untyped_storage()).expired
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # The default stream cannot be captured.
+
+
+@contextmanager
+def _on_capture_stream(device: torch.device) -> Iterator[None]:
+    torch.cuda.synchronize(device)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+            yield
+    finally:
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Have torch raise before it waits. The driver's own refusal would spoil torch's allocator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's collector might free an older graph, which is forbidden during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

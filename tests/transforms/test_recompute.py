@@ -1,0 +1,226 @@
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.func import functionalize, grad, jacrev, vmap
+from torch.nn import functional as F
+
+import puremoe as pm
+from tests import matrix
+from tests.helpers import randn, random_params
+from tests.ranks import on
+
+close = torch.testing.assert_close
+
+GRADIENTS = {
+    "backward": lambda f: lambda x: matrix.through_backward(lambda x, _: f(x), x, ())[0],
+    "grad": grad,
+    "value_and_grad": lambda f: lambda x: pm.value_and_grad(f)(x)[1],
+    "jacrev": jacrev,
+    "vmap of grad": lambda f: lambda x: vmap(grad(f))(x[None])[0],
+    "grad of vmap": lambda f: grad(lambda x: vmap(f)(x[None])[0]),
+}
+each_gradient = pytest.mark.parametrize("gradient", GRADIENTS.values(), ids=GRADIENTS)
+
+
+@pytest.mark.transforms
+@each_gradient
+def test_keeps_no_activation_and_runs_once_more(gradient):
+    hidden = []
+
+    def block(x):
+        h = x.exp()
+        hidden.append(weakref.ref(torch.func.debug_unwrap(h).untyped_storage()))
+        return h.sin()
+
+    def f(x):
+        y = pm.remat(block)(x)
+        assert hidden[0]() is None
+        return y.sum()
+
+    x = randn(3)
+    close(gradient(f)(x), x.exp().cos() * x.exp())
+    assert len(hidden) == 2
+
+
+@pytest.mark.transforms
+@each_gradient
+def test_trees_in_and_out(gradient):
+    def block(tree, power, *, index):
+        y = tree["x"].sin() ** power
+        return {"y": y, "again": y, "input": tree["x"], "idle": y.exp(), "at": index + 1, "n": 2}
+
+    def loss(wrap, x):
+        out = wrap(block)({"x": x, "idle": 2 * x, "none": None}, 3, index=torch.tensor(0))
+        return (out["y"] * out["again"].cos() * out["input"])[out["at"][None]].sum() * out["n"]
+
+    x = randn(3)
+    close(gradient(lambda x: loss(pm.remat, x))(x), grad(lambda x: loss(lambda f: f, x))(x))
+
+
+@pytest.mark.transforms
+@each_gradient
+def test_closures(gradient):
+    x, constant = randn(3), randn(3)
+    close(gradient(lambda x: pm.remat(lambda y: y * constant)(x).sum())(x), constant)
+    close(gradient(lambda x: pm.remat(lambda y: y * x)(constant).sum())(x), constant)
+    for block in (lambda x: lambda y: y * x, lambda x: lambda y: (y, x)[1]):
+        with pytest.raises(ValueError, match="remat: the function closes over a tensor"):
+            gradient(lambda x, block=block: pm.remat(block(x))(2 * x).sum())(x)
+
+
+@pytest.mark.transforms
+def test_closures_of_an_outer_transform():
+    def inner(outer, x):
+        return grad(lambda x: pm.remat(lambda x: (x * outer).sin())(x).sum())(x).sum()
+
+    for f, outer in (
+        (grad(inner), randn(3)),
+        (vmap(inner, (0, None)), randn(2, 3)),
+        (inner, randn(3).requires_grad_()),
+    ):
+        with pytest.raises(ValueError, match="closes over"):
+            f(outer, randn(3))
+
+
+def test_a_loop_may_rebind_what_the_function_closes_over():
+    def f(x):
+        for scale in (2.0, 3.0):
+            x = pm.remat(lambda x: scale * x)(x)  # noqa: B023
+        return x
+
+    assert grad(f)(torch.tensor(1.0)) == 6
+
+
+@pytest.mark.transforms
+@each_gradient
+def test_keys(gradient):
+    def dropout(x, key):
+        return x * pm.bernoulli(pm.fold_in(key, 1), 0.5, x.shape)
+
+    ones = torch.ones(64)
+    kept = gradient(lambda x: pm.remat(dropout)(x, pm.key(0)).sum())(ones)
+    assert torch.equal(kept, dropout(ones, pm.key(0)))
+
+
+def test_impure_functions_raise(device):
+    x = randn(8, device=device)
+    with pytest.raises(ValueError, match="global generator"):
+        grad(lambda x: pm.remat(F.dropout)(x).sum())(x)
+    with pytest.raises(ValueError, match="writes to an argument"):
+        pm.remat(torch.Tensor.exp_)(2 * x.requires_grad_())
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_autocast_is_as_in_the_forward_pass(device, enabled):
+    dtypes = []
+
+    def block(w, x):
+        y = x @ w
+        dtypes.append(y.dtype)
+        return y.sin()
+
+    w, x = (randn(8, 8, device=device, dtype=torch.float32).requires_grad_() for _ in range(2))
+    with torch.autocast(device.type, torch.bfloat16, enabled=enabled):
+        losses = [f(w, x).sum() for f in (pm.remat(block), block)]
+    with torch.autocast(device.type, torch.bfloat16, enabled=not enabled):
+        actual, expected = (torch.autograd.grad(loss, (w, x)) for loss in losses)
+    assert dtypes == [torch.bfloat16 if enabled else torch.float32] * 3
+    close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_mapped_call_makes_one_gradient_of_a_shared_weight():
+    shapes = []
+
+    def block(w, x):
+        w = w + 0
+        if w.requires_grad:
+            w.register_hook(lambda g: shapes.append(torch.func.debug_unwrap(g).shape))
+        return (x @ w).sin()
+
+    def f(w):
+        return vmap(pm.remat(lambda w, x: block(w, x)), (None, 0))(w, randn(5, 3)).sum()
+
+    grad(f)(randn(3, 3))
+    assert shapes == [(3, 3)]
+
+
+@pytest.mark.transforms
+def test_functionalize():
+    x = randn(3)
+    close(grad(functionalize(pm.remat(lambda x: x.sin().sum())))(x), x.cos())
+
+
+@pytest.mark.transforms
+def test_the_compiler_recomputes():
+    def saved(f):
+        sizes = []
+        g, x = matrix.compiled(f), randn(8, 8).requires_grad_()
+        g(x)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()), lambda t: t
+        ):
+            g(x)
+        return sum(sizes)
+
+    def f(x):
+        return ((x @ x).sin() @ x).sin()
+
+    assert saved(pm.remat(f)) == 64 < saved(f)
+
+
+def sharded_block(w, x):
+    whole = pm.all_gather(x, "dp", dim=0)
+    noise = pm.uniform(pm.fold_in(pm.key(0, device=x.device), 7), x.shape, dtype=x.dtype)
+    mixed = (x @ pm.pvary(w, "dp")).sin() * whole.mean(0) * noise * (1 + pm.axis_index("dp"))
+    return pm.psum(mixed.sum(), "dp")
+
+
+def whole_block(w, x):
+    noise = pm.uniform(pm.fold_in(pm.key(0, device=x.device), 7), (2, 3), dtype=x.dtype)
+    parts = [(rows @ w).sin() * x.mean(0) * noise * (1 + i) for i, rows in enumerate(x.split(2))]
+    return sum(parts).sum()
+
+
+@pytest.mark.transforms
+@on("simulated", "gloo", "simulated-gpu", ranks=2)
+def test_collectives(world):
+    mesh, specs = world.mesh(dp=2), (pm.P(), pm.P("dp"))
+    w, x = randn(3, 3, device=world.device), randn(4, 3, device=world.device)
+    expected = matrix.autograd(whole_block, w, x)
+    block = pm.remat(sharded_block)
+    for gradient in (
+        grad(block, (0, 1)),
+        lambda *xs: pm.value_and_grad(block, argnums=(0, 1))(*xs)[1],
+    ):
+        close(pm.shard_map(gradient, mesh, in_specs=specs, out_specs=specs)(w, x), expected)
+    # From outside, the mesh has returned before the backward pass, which may be on another thread.
+    mapped = pm.shard_map(block, mesh, in_specs=specs, out_specs=pm.P())
+    close(grad(mapped, (0, 1))(w, x), expected)
+    inputs = matrix.tracked((w, x))
+    with ThreadPoolExecutor(1) as thread:
+        close(thread.submit(torch.autograd.grad, mapped(*inputs), inputs).result(), expected)
+
+
+@pytest.mark.transforms
+def test_compiles_with_collectives():
+    mesh, specs = pm.simulated_mesh(dp=2), (pm.P(), pm.P("dp"))
+    w, x = randn(3, 3), randn(4, 3)
+    f = matrix.compiled(
+        pm.shard_map(pm.remat(sharded_block), mesh, in_specs=specs, out_specs=pm.P())
+    )
+    close(matrix.through_backward(f, w, x), matrix.autograd(whole_block, w, x))
+
+
+def test_a_noisy_layer_gives_the_same_bits(device):
+    config = pm.MoEConfig(16, 16, 4, pm.TopK(2, noise=1.0))
+    params, x = random_params(config, device), randn(24, 16, device=device)
+
+    def block(params, x, key):
+        y, routing = pm.moe(params, x, config, key=key)
+        return y.square().mean() + pm.balance_loss(routing)
+
+    key = pm.key(0, device=device)
+    actual, expected = (pm.value_and_grad(f)(params, x, key) for f in (pm.remat(block), block))
+    close(actual, expected, rtol=0, atol=0)

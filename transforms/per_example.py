@@ -1,0 +1,109 @@
+"""Per-example gradients, reduced as they are made, so that they never exist all at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.adam import clip_factor, root
+from puremoe.pure import tree
+from puremoe.pure.checks import Checker
+from puremoe.pure.optim.norm import total
+from puremoe.pure.optim.primitives import sum_squares
+from puremoe.pure.optim.recipe import Scalar, check_scalar
+from puremoe.pure.tree import Tree
+from puremoe.transforms.arguments import batch_size, check_callable, take_tensors
+from puremoe.transforms.gradients import check_differentiable, check_scalar_loss, value_and_grad
+from puremoe.transforms.microbatches import accumulate
+from puremoe.transforms.reverse import pull_back
+
+_SMALL = 1 << 18  # Gradient entries that are not worth cutting into chunks.
+
+
+def per_example_grad_norms(
+    loss: Callable[..., Tensor], params: Tree, *batch: Tree, chunk_size: int | None = None
+) -> Tensor:
+    """The Euclidean norm of each example's gradient, over all of ``params``.
+
+    Args:
+        loss: ``loss(params, *example)`` gives one example's scalar loss.
+        batch: Pytrees of tensors, with the examples along the first axis.
+        chunk_size: How many examples to take at a time; more is faster. By default, as many as
+            keep their gradients for the largest leaf within 1.5 times the size of ``params``.
+
+    Returns:
+        ``[B]``, in float32, or in float64 if any parameter is.
+
+    >>> per_example_grad_norms(torch.dot, torch.ones(2), torch.tensor([[3.0, 4.0], [0.0, 1.0]]))
+    tensor([5., 1.])
+    """
+    return _norms("per_example_grad_norms", loss, params, batch, chunk_size)
+
+
+def clipped_grad_sum(
+    loss: Callable[..., Tensor],
+    params: Tree,
+    *batch: Tree,
+    max_norm: Scalar,
+    chunk_size: int | None = None,
+) -> tuple[Tree, Tensor]:
+    """The sum of the examples' gradients, each first scaled to a norm of at most ``max_norm``.
+
+    It finds the norms, and then takes one gradient of the losses weighted by their scales. The
+    arguments are those of ``per_example_grad_norms``; a ``chunk_size`` bounds both passes.
+
+    Returns:
+        The sum, like ``params``, and the norms ``[B]`` before clipping.
+
+    >>> examples = torch.tensor([[3.0, 4.0], [0.0, 0.5]])
+    >>> clipped_grad_sum(torch.dot, torch.ones(2), examples, max_norm=1.0)
+    (tensor([0.6000, 1.3000]), tensor([5.0000, 0.5000]))
+    """
+    check_scalar("clipped_grad_sum", "max_norm", max_norm, below=None)
+    norms = _norms("clipped_grad_sum", loss, params, batch, chunk_size)
+    count = norms.shape[0]
+    if count == 0:  # Poisson sampling can draw an empty batch.
+        return value_and_grad(lambda _: norms.sum())(params)[1], norms
+
+    def weighted(params: Tree, scales: Tensor, batch: Tree) -> Tensor:
+        losses = torch.vmap(lambda example: loss(params, *example))(batch)
+        return (losses * scales).sum() * (count / scales.shape[0])  # ``accumulate`` takes a mean.
+
+    gradient = value_and_grad(weighted)
+    if chunk_size is not None and chunk_size < count:
+        gradient = accumulate(gradient, microbatches=-(-count // chunk_size), in_dims=(None, 0, 0))
+    return gradient(params, clip_factor(norms, max_norm), batch)[1], norms
+
+
+def _norms(
+    who: str, loss: Callable[..., Tensor], params: Tree, batch: Tree, chunk_size: int | None
+) -> Tensor:
+    check_callable(who, loss)
+    check_differentiable(who, "params", params)
+    leaves = tree.leaves(batch)
+    count = batch_size(who, leaves, [0] * len(leaves), batch, "batch")
+    tensors, template = take_tensors(params)
+    wanted = [i for i, x in enumerate(tensors) if x.is_floating_point() or x.is_complex()]
+    dtype, device = wide(*[x.real.dtype for x in tensors]), leaves[0].device
+    if chunk_size is None:
+        sizes = [1, *[tensors[i].numel() for i in wanted]]
+        chunk_size = max(3 * sum(sizes) // 2, _SMALL) // max(sizes)
+    Checker(who).count("chunk_size", chunk_size)
+    if count == 0:
+        return torch.zeros(0, dtype=dtype, device=device)
+
+    def squared_norm(example: Any) -> Tensor:
+        def flat(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
+            return [check_scalar_loss(who, loss(template.fill(tensors), *example))], None
+
+        _, squares = pull_back(flat, tensors, wanted, summary=_squared)
+        return total([x for x in squares if x is not None], device)
+
+    squares = torch.vmap(squared_norm, chunk_size=chunk_size if chunk_size < count else None)(batch)
+    return cast(root(squares), dtype)
+
+
+def _squared(grad: Tensor) -> Tensor:
+    return sum_squares([grad.abs() if grad.is_complex() else grad], 0)

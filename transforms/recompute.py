@@ -1,0 +1,168 @@
+"""``remat``: keep a function's inputs, and run it again when its gradient is needed.
+
+By then some of the transforms around the call have returned. So the function that is kept must
+stand alone: it takes every tensor that a transform knows of as an argument, and brings its own
+meshes, autocast state and ``vmap`` with it.
+"""
+
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from puremoe.kernels import ambient
+from puremoe.pure import internals
+from puremoe.pure.sharding import mesh
+from puremoe.pure.tree import Tree
+from puremoe.transforms.arguments import Template, check_callable, take_tensors
+from puremoe.transforms.reverse import pull_back
+
+Flat = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Save memory: keep only the arguments of ``f``, and run it again in the backward pass.
+
+    Args:
+        f: A pure function of pytrees, which may use collectives and keys. A tensor that is being
+            differentiated or mapped must reach it as an argument. ``ValueError`` is raised if one
+            would lose its gradient in a closure, if ``f`` draws from torch's global generator, or
+            if it writes to an argument.
+
+    In forward mode, and within a transform that is itself being compiled, ``f`` is simply called.
+
+    >>> torch.func.grad(remat(lambda x: x.sin().sin()))(torch.tensor(0.0))
+    tensor(1.)
+    """
+    check_callable("remat", f)
+
+    def rematerialised(*args: Any, **kwargs: Any) -> Tree:
+        if not torch.compiler.is_compiling():
+            return _call(f, args, kwargs)
+        if internals.transforms_active():
+            return f(*args, **kwargs)
+        return _compiled(f, args, kwargs)
+
+    return rematerialised
+
+
+def _compiled(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+    """The compiler takes ``checkpoint`` as an order to recompute."""
+    return checkpoint(lambda: f(*args, **kwargs), use_reentrant=False)
+
+
+def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+    # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
+    if not torch.is_grad_enabled() or internals.in_forward_mode() or internals.in_functionalize():
+        return f(*args, **kwargs)
+    # Simulated ranks are told apart by mapped tensors, which makes those arguments too.
+    tensors, template = take_tensors((args, kwargs, mesh.frames()))
+    if not any(map(internals.is_recorded, tensors)):
+        return f(*args, **kwargs)
+    autocast = ambient.autocast_state({x.device for x in tensors})
+    results: list[Template] = []
+
+    def flat(tensors: Sequence[Tensor]) -> list[Tensor]:
+        args, kwargs, frames = template.fill(tensors)
+        with ambient.autocast_as(autocast):
+            outputs, result = take_tensors(mesh.call_within(frames, lambda: f(*args, **kwargs)))
+        results[:] = [result]
+        return outputs
+
+    outputs = _Recompute.apply(_Stack(), flat, *tensors)
+    f = _as_bound_now(f)
+    return results[0].fill(outputs)
+
+
+class _Stack:
+    """The transforms around a call. A class of its own, so that ``apply`` does not look inside."""
+
+    def __init__(self) -> None:
+        self.levels = internals.levels()
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Run ``f`` on plain tensors among the caller's transforms: any that sees an output has
+        reached it through a closure."""
+        devices = {x.device for x in tensors}
+        versions, generators = internals.versions(tensors), ambient.generator_states(devices)
+        inputs = [x.detach() for x in tensors]
+        with internals.resume(stack.levels), torch.enable_grad():
+            outputs = f(inputs)
+        if any(internals.is_recorded(y) or internals.is_mapped(y) for y in outputs):
+            raise ValueError(
+                "remat: the function closes over a tensor that is being differentiated or mapped, "
+                "which the backward pass could not follow. Pass that tensor as an argument."
+            )
+        if ambient.generator_states(devices) != generators:
+            raise ValueError(
+                "remat: the function draws from torch's global generator, so running it again "
+                "would give other numbers. Pass it a key, and draw with pm.bernoulli or the like."
+            )
+        if internals.versions(tensors) != versions:
+            raise ValueError(
+                "remat: the function writes to an argument, so running it again would give "
+                "another result. Use operations that are not in place."
+            )
+        return tuple(internals.unwrapped(y).detach() for y in outputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _, ctx.f, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        f, needs = ctx.f, ctx.needs_input_grad[2:]
+        wanted = [i for i, need in enumerate(needs) if need]
+        used = [i for i, g in enumerate(cotangents) if g is not None]
+
+        def used_outputs(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
+            outputs = f(tensors)
+            return [outputs[i] for i in used], None
+
+        def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
+            return pull_back(used_outputs, tensors, wanted, seeds)[1]
+
+        # torch.func records every backward pass, so this one is rematerialised in its turn.
+        grads = iter(_call(gradients, (ctx.saved_tensors, [cotangents[i] for i in used]), {}))
+        return None, None, *(next(grads) if need else None for need in needs)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Any, Any]:
+        """Move the ``vmap`` inside. Torch's generated rule would map the backward pass instead,
+        and make a gradient of each shared weight for each example."""
+        batched = internals.vmap_with_dims(
+            lambda *tensors: f(tensors), in_dims[2:], info.batch_size, info.randomness
+        )
+        out_dims: list[int | None] = []
+
+        def mapped(tensors: Sequence[Tensor]) -> list[Tensor]:
+            outputs, dims = batched(*tensors)
+            out_dims[:] = [dim if dim is None else 0 for dim in dims]
+            return [y.movedim(dim, 0) if dim else y for y, dim in zip(outputs, dims, strict=True)]
+
+        return _Recompute.apply(stack, mapped, *tensors), tuple(out_dims)
+
+
+def _as_bound_now(f: Callable[..., Tree]) -> Callable[..., Tree]:
+    """``f`` with the values that its variables have now, though a loop goes on to rebind them."""
+    if not isinstance(f, FunctionType) or not f.__closure__:
+        return f
+    cells = tuple(map(_copy, f.__closure__))
+    bound = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
+    bound.__kwdefaults__ = f.__kwdefaults__
+    return bound
+
+
+def _copy(cell: CellType) -> CellType:
+    try:
+        return CellType(cell.cell_contents)
+    except ValueError:  # The variable has no value yet.
+        return cell
