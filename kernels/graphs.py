@@ -87,6 +87,7 @@ def _on_capture_stream(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.cuda.synchronize(device)
+        torch.clear_autocast_cache()  # A cached cast must neither enter a graph nor leave one.
 
 
 @contextmanager

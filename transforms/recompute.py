@@ -22,6 +22,8 @@ from puremoe.transforms.reverse import pull_back
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
 
+_UNSET = object()
+
 
 def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     """Save memory: keep only the arguments of ``f``, and run it again in the backward pass.
@@ -72,8 +74,9 @@ def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -
         results[:] = [result]
         return outputs
 
+    variables = _variables(f)
     outputs = _Recompute.apply(_Stack(), flat, *tensors)
-    f = _as_bound_now(f)
+    f = _pinned(f, variables)  # What ``flat`` calls from now on.
     return results[0].fill(outputs)
 
 
@@ -92,7 +95,7 @@ class _Recompute(torch.autograd.Function):
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)
         inputs = [x.detach() for x in tensors]
-        with internals.resume(stack.levels), torch.enable_grad():
+        with internals.resume(stack.levels), internals.grad_modes(reverse=True, forward=True):
             outputs = f(inputs)
         if any(internals.is_recorded(y) or internals.is_mapped(y) for y in outputs):
             raise ValueError(
@@ -151,18 +154,23 @@ class _Recompute(torch.autograd.Function):
         return _Recompute.apply(stack, mapped, *tensors), tuple(out_dims)
 
 
-def _as_bound_now(f: Callable[..., Tree]) -> Callable[..., Tree]:
-    """``f`` with the values that its variables have now, though a loop goes on to rebind them."""
-    if not isinstance(f, FunctionType) or not f.__closure__:
+def _variables(f: Callable[..., Tree]) -> list[Any]:
+    """The values that a Python function closes over, with ``_UNSET`` for those that have none."""
+    cells = f.__closure__ or () if isinstance(f, FunctionType) else ()
+    return [_UNSET if cell == CellType() else cell.cell_contents for cell in cells]
+
+
+def _pinned(f: Any, before: list[Any]) -> Callable[..., Tree]:
+    """``f`` with the values that its variables have now, though a loop goes on to rebind them.
+
+    Those that ``f`` has itself assigned since ``before`` stay shared.
+    """
+    if not before:
         return f
-    cells = tuple(map(_copy, f.__closure__))
-    bound = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
-    bound.__kwdefaults__ = f.__kwdefaults__
-    return bound
-
-
-def _copy(cell: CellType) -> CellType:
-    try:
-        return CellType(cell.cell_contents)
-    except ValueError:  # The variable has no value yet.
-        return cell
+    cells = tuple(
+        CellType(now) if now is then and now is not _UNSET else cell
+        for cell, now, then in zip(f.__closure__, _variables(f), before, strict=True)
+    )
+    pinned = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
+    pinned.__kwdefaults__ = f.__kwdefaults__
+    return pinned

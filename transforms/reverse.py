@@ -87,11 +87,12 @@ def _backward(
         summaries[i] = summary(grad)
         return grad.new_zeros(()).expand(grad.shape)
 
-    for i, x in enumerate(inputs if summary else ()):
-        x.register_hook(partial(summarise, i))
+    hooks = [x.register_hook(partial(summarise, i)) for i, x in enumerate(inputs) if summary]
     seeds = None if cotangents is None else [cotangents[i] for i in live]
     roots = [outputs[i] for i in live]
     grads = torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
+    for hook in hooks:  # They would close a cycle through the record, which nothing collects.
+        hook.remove()
     return summaries if summary else grads
 
 

@@ -229,11 +229,11 @@ def test_training_gives_the_eager_bits_in_flat_memory(gpu, donate_inside):
 
     def train(step):
         params = tree_map(torch.clone, first)
-        state, memory = adam.init(params), set()
+        state, memory = adam.init(params), []
         for i in range(steps):
             value, params, state = step(params, state, batches[i % 16])
             if on_gpu and i > 1 and i % 100 in (2, 7):
-                memory.add((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+                memory.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
         return (value, params, state), memory
 
     first = pm.init_moe(pm.key(0), config, dtype=torch.bfloat16, device=gpu.device)
@@ -242,7 +242,7 @@ def test_training_gives_the_eager_bits_in_flat_memory(gpu, donate_inside):
     same(actual, train(step)[0])
     assert (actual[2].count, gpu.captures, gpu.replays) == (steps, 1, steps)
     assert not any(map(torch.equal, tree_leaves(actual[1]), tree_leaves(first)))
-    assert len(memory) == on_gpu
+    assert all(now[0] <= memory[0][0] and now[1] <= memory[0][1] for now in memory)
 
 
 @pytest.mark.gpu

@@ -24,7 +24,10 @@ def language_model(layer):
     return loss
 
 
-@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("device", "chunk_size"),
+    [("cpu", None), ("cpu", 1), ("cpu", 2), pytest.param("cuda", None, marks=pytest.mark.gpu)],
+)
 def test_against_a_loop(device, chunk_size):
     params = {"embedding": randn(7, 16), "moe": random_params(CONFIG), "idle": randn(2)}
     batch = torch.randint(7, (5, 3)), torch.tensor([1.0, 0.0, 0.01, 2.0, 0.5]).double()

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.nn import functional as F
 
@@ -85,12 +86,30 @@ def test_closures_of_an_outer_transform():
 
 
 def test_a_loop_may_rebind_what_the_function_closes_over():
+    calls = scale = 0
+
+    def block(x):
+        nonlocal calls
+        calls += 1
+        return scale * x
+
     def f(x):
-        for scale in (2.0, 3.0):
-            x = pm.remat(lambda x: scale * x)(x)  # noqa: B023
+        nonlocal scale
+        for scale in (2.0, 3.0):  # noqa: B007
+            x = pm.remat(block)(x)
         return x
 
-    assert grad(f)(torch.tensor(1.0)) == 6
+    assert (grad(f)(torch.tensor(1.0)), calls) == (6, 4)
+
+
+@pytest.mark.transforms
+def test_dual_numbers_inside():
+    def slope(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+
+    x = randn(3).requires_grad_()
+    close(pm.remat(slope)(x), x * x.cos())
 
 
 @pytest.mark.transforms
