@@ -106,9 +106,11 @@ class MoEConfig:
         return self.num_experts * (self.router.slots if isinstance(self.router, Soft) else 1)
 
 
-def expert_shapes(config: MoEConfig) -> Shapes:
-    count, width = config.num_experts, config.parts * config.hidden
-    shapes: Shapes = {"up": (count, width, config.dim), "down": (count, config.dim, config.hidden)}
+def expert_shapes(config: MoEConfig, count: int = 0, hidden: int = 0) -> Shapes:
+    """Of all the experts, or of a shard with only ``count`` of them and ``hidden`` units."""
+    count, hidden = count or config.num_experts, hidden or config.hidden
+    width = config.parts * hidden
+    shapes: Shapes = {"up": (count, width, config.dim), "down": (count, config.dim, hidden)}
     if config.expert_bias:
         shapes["up_bias"], shapes["down_bias"] = (count, width), (count, config.dim)
     return shapes

@@ -13,11 +13,15 @@ from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared
 from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
 from puremoe.pure.experts import affine, experts_p
 from puremoe.pure.linear import linear, over_tokens
+from puremoe.pure.parallel.layout import Parallel
+from puremoe.pure.parallel.ranks import Ranks
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.routers.balanced import ExpertChoice, Soft
 from puremoe.pure.routers.scoring import Scoring, best
 from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routing import Router, Routing, checked, each_field, masked
+from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.sort import sort_p
 
 _check = Checker("moe")
 
@@ -31,6 +35,7 @@ def moe(
     bias: Tensor | None = None,
     key: Tensor | None = None,
     router: Router | None = None,
+    axis: Axis | Parallel | None = None,
 ) -> tuple[Tensor, Routing]:
     """Send each token through its experts, and sum their weighted outputs.
 
@@ -42,6 +47,8 @@ def moe(
         bias: ``[E]``, added to the scores for choosing only; see ``update_bias``.
         key: For a router with noise, or a capacity with a lottery.
         router: Takes the place of ``config.router`` for this call. Routers see one token axis.
+        axis: Inside ``shard_map``: the mesh axis that divides the experts, or a ``Parallel``.
+            ``params`` are then laid out by ``moe_specs``, and ``x`` is this rank's own tokens.
 
     Returns:
         The output ``[T, D]``, and the routing, whose ``kept`` shows what the capacity dropped.
@@ -52,6 +59,9 @@ def moe(
     (torch.Size([3, 5, 8]), torch.Size([3, 5, 2]))
     """
     _check_arguments(params, x, config, mask)
+    ranks = None if axis is None else Ranks(axis, config)
+    if ranks:
+        params = ranks.varying(params)
     real = None if mask is None else mask.reshape(mask.numel())
     tokens = masked(as_matrix(x), real)
     logits = config.gate(params["router"], tokens)
@@ -59,13 +69,18 @@ def moe(
     logits, tokens = cast(logits, wide(logits.dtype)), autocast(tokens)
     experts = params["experts"]
     if config.expert_fn is None:
-        experts = _ready("experts", experts, expert_shapes(config), tokens)
+        shapes = ranks.shapes() if ranks else expert_shapes(config)
+        experts = _ready("experts", experts, shapes, tokens)
 
     chooser = config.router if router is None else router
     if isinstance(chooser, Soft):
         if bias is not None:
             raise _check.fail("bias steers choices, and Soft makes none; leave it out")
-        y, routing = _mix(experts, tokens, logits, config, real, x.shape[-2] if x.ndim > 1 else 1)
+        length = x.shape[-2] if x.ndim > 1 else 1
+        y, routing = _mix(experts, tokens, logits, config, real, length, ranks)
+    elif ranks:
+        routing, plan = _route(ranks.router(chooser), logits, config, real, bias, key)
+        y = ranks.apply(apply_experts, experts, tokens, routing.experts, plan, routing.weights)
     else:
         routing, plan = _route(chooser, logits, config, real, bias, key)
         y = apply_experts(experts, tokens, plan, routing.weights, config)
@@ -144,7 +159,13 @@ def _route(
 
 
 def _mix(
-    params: Any, x: Tensor, logits: Tensor, config: MoEConfig, mask: Tensor | None, length: int
+    params: Any,
+    x: Tensor,
+    logits: Tensor,
+    config: MoEConfig,
+    mask: Tensor | None,
+    length: int,
+    ranks: Ranks | None,
 ) -> tuple[Tensor, Routing]:
     """Soft MoE on sequences of ``length`` tokens. Its routing sums each expert's slots."""
     count, slots = config.num_experts, logits.shape[-1] // config.num_experts
@@ -157,8 +178,14 @@ def _mix(
 
     inputs = over_tokens(cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
     rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
-    offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device) * (sequences * slots)
-    rows = _on_rows(params, rows, offsets, config)
+    if ranks:  # Each slot travels as a token with one choice.
+        owners = torch.arange(count, device=x.device).repeat_interleave(sequences * slots)[:, None]
+        every = torch.ones_like(owners, dtype=torch.bool)
+        plan = Plan(*sort_p(owners, every, count, len(rows)))
+        rows = ranks.apply(apply_experts, params, rows, owners, plan, every.to(logits.dtype))
+    else:
+        offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device) * (sequences * slots)
+        rows = _on_rows(params, rows, offsets, config)
     outputs = rows.unflatten(0, (count, sequences, slots)).transpose(0, 1).flatten(1, 2)
     y = linear(cast(by_sequence(logits.softmax(-1)), rows.dtype), outputs.mT).flatten(0, 1)
     pooled = logits.unflatten(-1, (count, slots)).logsumexp(-1)

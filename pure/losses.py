@@ -1,4 +1,7 @@
-"""Auxiliary losses on a routing. Masked tokens count in none, and with no tokens each is zero."""
+"""Auxiliary losses on a routing. Masked tokens count in none, and with no tokens each is zero.
+
+Given the ``axis`` that ``moe`` was, a loss is that of all its ranks' tokens together, replicated.
+"""
 
 import math
 
@@ -7,11 +10,16 @@ from torch import Tensor
 
 from puremoe.pure.checks import Checker
 from puremoe.pure.routing import Routing, checked, masked
-from puremoe.pure.statistics import count_choices, token_mean, token_sum
+from puremoe.pure.statistics import Over, count_choices, token_mean, token_sum, total
 
 
 def balance_loss(
-    routing: Routing, *, choices: str = "all", per_sequence: bool = False, relative: bool = False
+    routing: Routing,
+    *,
+    axis: Over = None,
+    choices: str = "all",
+    per_sequence: bool = False,
+    relative: bool = False,
 ) -> Tensor:
     """Penalise uneven loads: ``E * sum(share of choices * mean probability)`` over the experts.
 
@@ -19,6 +27,7 @@ def balance_loss(
 
     Args:
         routing: A router's result.
+        axis: As given to ``moe``, to balance all its ranks' tokens together.
         choices: Count ``"all"`` of each token's choices, or only the ``"first"``.
         per_sequence: Balance along the last token axis, and average over the sequences that have a
             real token.
@@ -40,17 +49,18 @@ def balance_loss(
     experts = routing.experts[..., :1] if choices == "first" else routing.experts
     k, mask = experts.shape[-1], routing.mask.reshape(shape)
     counts = count_choices(experts.reshape(*shape, k), mask[..., None], count)
-    tokens = mask.sum(-1)
-    overlap = (counts * probs.reshape(*shape, count).sum(1)).sum(-1)
-    losses = overlap * (count / k) / tokens.clamp(min=1).square()
-    return token_mean(losses, tokens > 0)
+    sums = counts, probs.reshape(*shape, count).sum(1), mask.sum(-1)
+    counts, probs, tokens = sums if per_sequence else total(sums, axis)
+    losses = (counts * probs).sum(-1) * (count / k) / tokens.clamp(min=1).square()
+    return token_mean(losses, tokens > 0, axis if per_sequence else None)
 
 
-def z_loss(routing: Routing) -> Tensor:
+def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
     """Penalise large router logits, which overflow in low precision.
 
     Args:
         routing: A router's result, with logits ``[T, E]``. Masked tokens do not count.
+        axis: As given to ``moe``, for the mean over all its ranks' tokens.
 
     Returns:
         The mean over tokens of ``logsumexp(logits) ** 2``, a scalar.
@@ -59,10 +69,13 @@ def z_loss(routing: Routing) -> Tensor:
     tensor(0.4805)
     """
     routing = checked("z_loss", routing)
-    return token_mean(masked(routing.logits, routing.mask).logsumexp(-1).square(), routing.mask)
+    squares = masked(routing.logits, routing.mask).logsumexp(-1).square()
+    return token_mean(squares, routing.mask, axis)
 
 
-def load_importance_loss(routing: Routing, noise: float, *, compare: str = "logits") -> Tensor:
+def load_importance_loss(
+    routing: Routing, noise: float, *, axis: Over = None, compare: str = "logits"
+) -> Tensor:
     """Penalise the spread of the experts' importance and expected load (Riquelme et al., 2021).
 
     Importance is the summed noise-free probability. Load is the summed chance that fresh noise
@@ -72,6 +85,7 @@ def load_importance_loss(routing: Routing, noise: float, *, compare: str = "logi
     Args:
         routing: The result of a router with noise.
         noise: That noise's standard deviation.
+        axis: As given to ``moe``, to sum over all its ranks' tokens.
         compare: What has to pass the last choice's noisy logit: the noise-free ``"logits"``, as in
             the paper, or their ``"probs"``.
     """
@@ -86,7 +100,7 @@ def load_importance_loss(routing: Routing, noise: float, *, compare: str = "logi
     chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
 
     def spread(x: Tensor) -> Tensor:
-        totals = token_sum(masked(x, routing.mask))
+        totals = total(token_sum(masked(x, routing.mask)), axis)
         variance = (totals - totals.mean()).square().sum() / max(len(totals) - 1, 1)
         return variance / (totals.mean().square() + 1e-10)
 

@@ -8,7 +8,14 @@ from torch import Tensor
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.dispatch import as_matrix
+from puremoe.pure.parallel.layout import Parallel, as_parallel
 from puremoe.pure.routing import Routing, checked, masked
+from puremoe.pure.sharding.collectives import psum
+from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.tree import Tree
+
+# The mesh axes whose ranks' tokens count together, or None for this rank's alone.
+Over = Axis | Parallel | None
 
 
 class RoutingStats(NamedTuple):
@@ -29,27 +36,33 @@ class RoutingStats(NamedTuple):
     entropy: Tensor
 
 
-def routing_stats(routing: Routing) -> RoutingStats:
+def routing_stats(routing: Routing, *, axis: Over = None) -> RoutingStats:
     """Count a routing's loads and drops, on its device and with no synchronisation.
+
+    With an ``axis``, as given to ``moe``, they are those of all its ranks' tokens, replicated.
 
     >>> routing_stats(TopK(1)(torch.eye(3)[[2, 0, 2]])).load
     tensor([1, 0, 2])
     """
     routing = checked("routing_stats", routing)
     load, demand = _counts(routing, routing.kept & routing.mask[..., None]), _demand(routing)
+    load, demand = total((load, demand), axis)
     dropped, probs = (demand - load).sum(), masked(routing.probs, routing.mask)
     entropies = -(probs * probs.where(probs > 0, 1).log()).sum(-1)
     fraction = dropped.to(probs.dtype) / demand.sum().clamp(min=1)
-    return RoutingStats(load, demand, dropped, fraction, token_mean(entropies, routing.mask))
+    return RoutingStats(load, demand, dropped, fraction, token_mean(entropies, routing.mask, axis))
 
 
-def update_bias(bias: Tensor, routing: Routing, rate: float | Tensor = 1e-3) -> Tensor:
+def update_bias(
+    bias: Tensor, routing: Routing, rate: float | Tensor = 1e-3, *, axis: Over = None
+) -> Tensor:
     """Balance without a loss: raise the bias of experts in low demand, and lower the others'.
 
     Args:
         bias: ``[E]``, as passed to ``moe``. Start from zeros.
         routing: What that call returned.
         rate: The size of the step.
+        axis: As given to ``moe``. The demand is then that of all ranks, which keep one bias.
 
     Returns:
         The next bias, in at least float32: 16 bits would round the steps away.
@@ -60,7 +73,7 @@ def update_bias(bias: Tensor, routing: Routing, rate: float | Tensor = 1e-3) -> 
     routing = checked("update_bias", routing)
     Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
     Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
-    demand, dtype = _demand(routing), wide(bias.dtype)
+    demand, dtype = total(_demand(routing), axis), wide(bias.dtype)
     return cast(bias, dtype) + rate * (demand.sum() - len(demand) * demand).sign().to(dtype)
 
 
@@ -76,8 +89,13 @@ def token_sum(x: Tensor) -> Tensor:
     return as_matrix(x).sum(0)
 
 
-def token_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+def token_mean(values: Tensor, mask: Tensor, axis: Over = None) -> Tensor:
+    summed, count = total((values.where(mask, 0).sum(), mask.sum()), axis)
+    return summed / count.clamp(min=1)
+
+
+def total(x: Tree, axis: Over) -> Tree:
+    return x if axis is None else psum(x, as_parallel("axis", axis).axes)
 
 
 def _counts(routing: Routing, counted: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from puremoe.pure.layer import moe
 from puremoe.pure.losses import balance_loss, load_importance_loss, z_loss
 from puremoe.pure.matmul import grouped_matmul
 from puremoe.pure.optim import *  # noqa: F403
+from puremoe.pure.parallel.layout import Parallel, moe_specs
+from puremoe.pure.parallel.rebalance import move_experts, place_experts
 from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn, Soft
 from puremoe.pure.routers.fixed import Hash, Replay
 from puremoe.pure.routers.top_k import TopK

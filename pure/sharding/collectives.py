@@ -10,7 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from puremoe.pure.sharding.mesh import Axis, Group, group_of
+from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
+from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
 from puremoe.pure.sharding.specs import indivisible
 from puremoe.pure.tree import Tree
@@ -101,15 +102,21 @@ def all_to_all(
     dims = _dims(leaves, concat_dim)
 
     def exchange(group: Group, pieces: Tensor) -> Tensor:
-        if not hierarchical:
-            return group.exchange(pieces)
-        grid = pieces.reshape(*group.sizes, *pieces.shape[1:])
-        for dim in range(len(group.axes))[::-1]:
-            stage = group_of("all_to_all", group.axes[dim])
-            grid = stage.exchange(grid.movedim(dim, 0)).movedim(0, dim)
-        return grid.reshape(pieces.shape)
+        return start_exchange(group, pieces, hierarchical, False)()
 
     return _join(leaves, leaves.send(exchange, _cut(leaves, split_dim), leading=1), dims)
+
+
+def start_exchange(group: Group, pieces: Tensor, hierarchical: bool, overlap: bool) -> Later:
+    """Begin ``group.exchange``. Of several stages, only the last can overlap other work."""
+    if not hierarchical:
+        return start(group, pieces, None, None, overlap=overlap)
+    shape, stages = pieces.shape, [group_of("all_to_all", axis) for axis in group.axes]
+    grid = pieces.reshape(*group.sizes, *shape[1:])
+    for dim in range(len(stages) - 1, 0, -1):
+        grid = stages[dim].exchange(grid.movedim(dim, 0)).movedim(0, dim)
+    arrive = start(stages[0], grid, None, None, overlap=overlap)
+    return lambda: arrive().reshape(shape)
 
 
 def ppermute(x: Tree, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Tree:

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 # One axis, or several as one: the first varies slowest.
 Axis = str | tuple[str, ...]
+# Waits for an exchange that has been started, and gives its result. It is called once.
+Later = Callable[[], Tensor]
 
 
 class Group(ABC):
@@ -80,6 +82,24 @@ class Group(ABC):
         rows = self.stack(x).unbind()
         rows = (*rows, torch.zeros_like(rows[0]))
         return self.pick(torch.stack([rows[source] for source in sources]))
+
+    # Sizes. Real ranks that run eagerly can let them differ and depend on data; others cannot.
+
+    def lengths(self, mine: int) -> list[int]:
+        """Every rank's integer. Compiled ranks take them for equal; see ``same_length``."""
+        return [mine] * self.size
+
+    def same_length(self, x: Tensor, length: int) -> Tensor:
+        """The integers or booleans ``x``, once compiled ranks have found ``length`` equal."""
+        return x
+
+    def readable(self, counts: Tensor) -> Tensor:
+        """``counts``, where ``room`` and ``ragged`` can read them without a wait for the device."""
+        return counts
+
+    def room(self, counts: Tensor, worst: int) -> int:
+        """This rank's entry of ``counts [n]``, or ``worst`` where shapes must be static."""
+        return worst
 
 
 class Mesh(ABC):

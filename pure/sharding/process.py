@@ -122,7 +122,9 @@ class ProcessMesh(Mesh):
         return process_groups.channel(self._address(tuple(self.shape))).texts(mine)
 
     def replicated(self, x: Tensor, axes: tuple[str, ...], label: str, *, compare: bool) -> Tensor:
-        return self._compared(x, axes, label, backward=False) if compare else x
+        copy = self._compared(x, axes, label, backward=False) if compare else x
+        # A donated buffer must stay itself, but a compiler drops a check whose result is unused.
+        return copy if torch.compiler.is_compiling() else x
 
     def replicated_gradient(self, x: Tensor, axes: tuple[str, ...], label: str) -> Tensor:
         """``x``, whose gradient raises an error if it differs along ``axes``."""

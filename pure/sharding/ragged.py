@@ -5,7 +5,8 @@ from torch import Tensor
 
 from puremoe.kernels.communication import can_read
 from puremoe.pure.primitive import Rule, batch_in_front, primitive
-from puremoe.pure.sharding.mesh import Axis, Group, group_of
+from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
+from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
 from puremoe.pure.sharding.segments import starts_of, take_segments
 from puremoe.pure.tree import Tree
@@ -46,9 +47,7 @@ def ragged_all_to_all(
     table = _agreed_table(group, counts, height, capacity)
 
     def exchange(group: Group, rows: Tensor) -> Tensor:
-        if hierarchical:
-            return _in_stages(group, rows, table, capacity)
-        return group.ragged(rows, table, capacity)
+        return start_ragged(group, rows, table, capacity, hierarchical, False)()
 
     arrived = leaves.send(exchange, leaves.tensors, leading=1, small=_SMALL_ROW_BYTES)
     return leaves.rebuild(arrived), group.pick(table.T)
@@ -62,12 +61,22 @@ def _agreed_table(group: Group, counts: Tensor, height: int, capacity: int | Non
     return _checked(group.labelled(f"counts in {_WHO}").stack(report))
 
 
-def _in_stages(group: Group, rows: Tensor, table: Tensor, capacity: int | None) -> Tensor:
-    """Cross one axis at a time, keeping a run of rows for each place in the grid of ranks.
+def start_ragged(
+    group: Group,
+    rows: Tensor,
+    table: Tensor,
+    capacity: int | None,
+    hierarchical: bool,
+    overlap: bool,
+) -> Later:
+    """Begin ``group.ragged``. Of several stages, only the last can overlap other work.
 
-    Crossing an axis turns that coordinate of a run from its target's into its source's.
+    The stages keep a run of rows for each place in the grid of ranks. Crossing an axis turns that
+    coordinate of a run from its target's into its source's.
     """
-    grid = group.pick(table)
+    if not hierarchical:
+        return start(group, rows, table, capacity, overlap=overlap)
+    grid = group.pick(table).to(rows.device)
     for dim in range(len(group.axes))[::-1]:
         stage = group_of(_WHO, group.axes[dim])
         # The rows lie with the axes crossed so far in front, and this one last.
@@ -75,9 +84,9 @@ def _in_stages(group: Group, rows: Tensor, table: Tensor, capacity: int | None) 
         starts = starts_of(lengths.flatten()).view(lengths.shape)
         rows = take_segments(rows, starts.T.flatten(), lengths.T.flatten(), rows.shape[0])
         totals = _agreed_table(stage, lengths.sum(0), rows.shape[0], None if dim else capacity)
-        rows = stage.ragged(rows, totals, None if dim else capacity)
-        grid = stage.exchange(lengths.T)
-    return rows
+        if dim:
+            rows, grid = stage.ragged(rows, totals, None), stage.exchange(lengths.T)
+    return start(stage, rows, stage.readable(totals), capacity, overlap=overlap)
 
 
 def _validate(leaves: Leaves, counts: Tensor, capacity: int | None) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.process_groups import channel
-from puremoe.pure.primitive import Rule, batch_at, multilinear
+from puremoe.pure.primitive import Rule, batch_at, multilinear, primitive
 from puremoe.pure.sharding.mesh import Group
 
 _WHERE = "str address, int n, str label"
@@ -68,7 +68,7 @@ class ProcessGroup(Group):
         return _scatter(x, *self.where)
 
     def exchange(self, x: Tensor) -> Tensor:
-        return _exchange(x, *self.where)
+        return exchange_p(x, *self.where)
 
     def permute(self, x: Tensor, sources: list[int]) -> Tensor:
         return _permute(x, *self.where, sources)
@@ -76,7 +76,23 @@ class ProcessGroup(Group):
     def ragged(self, rows: Tensor, table: Tensor, capacity: int | None) -> Tensor:
         if capacity is None and torch.compiler.is_compiling():
             capacity = self.size * rows.shape[0]
-        return _ragged(rows, *self.where, table, capacity)
+        return ragged_p(rows, *self.where, table, capacity)
+
+    def lengths(self, mine: int) -> list[int]:
+        if torch.compiler.is_compiling():
+            return super().lengths(mine)
+        return channel(self.address).numbers(mine)
+
+    def same_length(self, x: Tensor, length: int) -> Tensor:
+        return _same_length(x, self.address, length) if torch.compiler.is_compiling() else x
+
+    def readable(self, counts: Tensor) -> Tensor:
+        return counts if torch.compiler.is_compiling() else counts.cpu()
+
+    def room(self, counts: Tensor, worst: int) -> int:
+        if torch.compiler.is_compiling():
+            return worst
+        return int(_most(counts[channel(self.address).index]))
 
     def compared(self, x: Tensor, *, backward: bool) -> Tensor:
         """A copy of ``x``. Raises if the ranks' values differ or, if ``backward``, gradients."""
@@ -138,8 +154,8 @@ _stack: Rule = _collective("unshard", "gather", lambda *args: _pick(*args), give
 _pick: Rule = _collective("shard", "pick", _stack, takes_rows=True)
 _gather: Rule = _collective("all_gather", "gather", lambda *args: _scatter(*args), gives_rows=True)
 _scatter: Rule = _collective("psum_scatter", "scatter", _gather, takes_rows=True)
-_exchange: Rule = _collective(
-    "all_to_all", "exchange", lambda *args: _exchange(*args), takes_rows=True, gives_rows=True
+exchange_p: Rule = _collective(
+    "all_to_all", "exchange", lambda *args: exchange_p(*args), takes_rows=True, gives_rows=True
 )
 _permute: Rule = _collective("ppermute", "permute", _permute_back, extra=", int[] sources")
 _compared: Rule = _collective(
@@ -147,6 +163,32 @@ _compared: Rule = _collective(
     _compare,
     lambda g, address, n, label, backward: _compared(g, address, n, label, not backward),
     extra=", bool backward",
+)
+
+
+def _check_length(x: Tensor, address: str, length: int) -> Tensor:
+    ranks = channel(address)
+    if len(set(lengths := ranks.numbers(length))) > 1:
+        raise ValueError(
+            f"the ranks of mesh axis {ranks.name} hold {lengths} tokens, but compiled code needs "
+            "the same number on each. Pad them, and pass a mask."
+        )
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_same_length: Rule = primitive(
+    "same_length(Tensor x, str address, SymInt length) -> Tensor",
+    kernel=_check_length,
+    fake=lambda x, *_: x.new_empty(x.shape),
+    batch=lambda size, dims, *args: (_same_length(*args), dims[0]),
+)
+
+# The largest entry, of vmap's whole batch too, which makes it a number that Python can read.
+_most: Rule = primitive(
+    "most(Tensor counts) -> Tensor",
+    kernel=lambda counts: counts.amax(),
+    fake=lambda counts: counts.new_empty(()),
+    batch=lambda size, dims, counts: (_most(counts), None),
 )
 
 
@@ -159,26 +201,26 @@ def _ragged_fake(rows: Tensor, *args: Any) -> Tensor:
     return rows.new_empty(*table.shape[:-2], height, *rows.shape[table.ndim - 1 :])
 
 
-def _ragged_batch(
+def ragged_batch(
     size: int, dims: Sequence[int | None], rows: Tensor, *args: Any
 ) -> tuple[Tensor, int]:
     *where, table, capacity = args
     if dims[-2] is None:  # With the same counts for all, the rows just get wider.
         behind_rows = table.ndim - 1
-        return _ragged(batch_at(rows, dims[0], size, behind_rows), *args), behind_rows
+        return ragged_p(batch_at(rows, dims[0], size, behind_rows), *args), behind_rows
     rows, table = batch_at(rows, dims[0], size), batch_at(table, dims[-2], size)
-    return _ragged(rows, *where, table, capacity), 0
+    return ragged_p(rows, *where, table, capacity), 0
 
 
 def _ragged_back(g: Tensor, rows: Tensor, *args: Any) -> Tensor:
     *where, table, _ = args
-    return _ragged(g, *where, table.mT, rows.shape[table.ndim - 2])
+    return ragged_p(g, *where, table.mT, rows.shape[table.ndim - 2])
 
 
-_ragged: Rule = multilinear(
+ragged_p: Rule = multilinear(
     f"ragged_all_to_all(Tensor rows, {_WHERE}, Tensor table, SymInt? capacity) -> Tensor",
     kernel=lambda rows, address, n, *rest: channel(address).ragged(rows, *rest),
     fake=_ragged_fake,
-    batch=_ragged_batch,
+    batch=ragged_batch,
     transposes=[_ragged_back],
 )

@@ -39,14 +39,14 @@ def save(
         check_replicated: Refuse a leaf whose copies differ, since only the first is written.
     """
     folder, share = Path(path), Share("save", mesh, specs)
-    leaves: list[Leaf] = []
+    leads, leaves = share.rank == 0, list[Leaf]()
     share.together(lambda: leaves.extend(share.leaves(tree, "tree")))
     with ExitStack() as stack:
-        shards = share.together(lambda: share.rank or stack.enter_context(_draft(folder)))[0]
+        shards = share.together(lambda: stack.enter_context(_draft(folder)) if leads else None)[0]
         file = f"{shards}/rank-{share.rank}.safetensors"
         reports = share.together(lambda: _write(folder, file, leaves, check_replicated))
         contents = _merge(reports, check_replicated)
-        share.together(lambda: share.rank or _commit(folder, shards, contents, stack))
+        share.together(lambda: _commit(folder, shards, contents, stack) if leads else None)
 
 
 @contextmanager

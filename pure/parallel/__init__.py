@@ -1,0 +1,1 @@
+"""The layer and its optimizer across the ranks of a mesh."""

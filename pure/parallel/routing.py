@@ -1,0 +1,44 @@
+"""Routers whose choice for a token depends on the rest of the batch, which other ranks hold."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
+from puremoe.pure.routers.top_k import TopK
+from puremoe.pure.routing import Router, Routing, checked, each_field, masked
+from puremoe.pure.sharding.mesh import Group
+
+
+def across_ranks(router: Router, group: Group) -> Router:
+    """``router``, choosing for this rank's tokens as it would on one device that had them all."""
+    # Noise counts too: a token's draw depends on its place in the batch.
+    is_noisy = isinstance(router, TopK) and (router.noise or router.jitter)
+    if not is_noisy and not isinstance(router, (ExpertChoice, Sinkhorn)):
+        return router
+
+    def route(
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing:
+        tokens, device = len(logits), logits.device
+        lengths = group.lengths(tokens)
+        real = torch.ones(tokens, dtype=torch.bool, device=device) if mask is None else mask
+        real = group.same_length(real, tokens)
+
+        def joined(x: Tensor) -> Tensor:
+            rows = group.gather(F.pad(x, (0, 0, 0, max(lengths) - tokens))).unbind()
+            return torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
+
+        # The mask travels as a last column, since ranks need not agree on whether there is one.
+        both = joined(torch.cat([masked(logits, real), real[:, None].to(logits.dtype)], -1))
+        whole = router(both[:, :-1], mask=both[:, -1] > 0, bias=bias, key=key)
+        index = group.index()
+        start = index * tokens if min(lengths) == max(lengths) else sum(lengths[: int(index)])
+        mine = start + torch.arange(tokens, device=device)
+        return each_field(lambda field: field.index_select(0, mine), checked("moe", whole))
+
+    return route
