@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard kernels/cpu/csrc/*) kernels/gpu/csrc/adam.cuh
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize
 
 demo: $(VENV)/installed
 	$(BIN)/python -m puremoe train
@@ -17,6 +17,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sanitize: $(VENV)/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PUREMOE_BACKEND=cuda \
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernels.sanitize
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv $(VENV)

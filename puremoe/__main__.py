@@ -1,0 +1,3 @@
+from puremoe.cli import main
+
+main()

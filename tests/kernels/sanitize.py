@@ -1,0 +1,37 @@
+"""Launch every GPU kernel on awkward sizes, for `make sanitize`."""
+
+import torch
+from torch.func import grad, vmap
+
+import puremoe as pm
+from puremoe.kernels.gpu import runner
+
+runner._ARENA_BYTES = -1  # Give every buffer an allocation, and so bounds, of its own.
+
+
+def layer(tokens, dim, hidden, dtype, **options):
+    config = pm.MoEConfig(dim, hidden, 5, pm.TopK(2), **options)
+    params = pm.init_moe(pm.key(0), config, dtype=dtype, device="cuda")
+    x = torch.randn(2, tokens, dim, dtype=dtype, device="cuda")
+    wild = torch.randint(-2, 9, (tokens, 2), device="cuda") * 2 ** torch.tensor(
+        [0, 31], device="cuda"
+    )
+
+    def loss(params, x, router=None):
+        return pm.moe(params, x, config, router=router)[0].float().square().mean()
+
+    grads, _ = grad(loss, (0, 1))(params, x)
+    vmap(grad(lambda *args: loss(*args, pm.Replay(wild)), (0, 1)), (None, 0))(params, x)
+    optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
+    optimizer.step(params, grads, optimizer.init(params))
+
+
+if __name__ == "__main__":
+    layer(601, 272, 272, torch.bfloat16)
+    layer(333, 272, 1104, torch.bfloat16, capacity=150, expert_bias=True)
+    layer(9, 7, 5, torch.float64, weighting="before", capacity=3)
+    layer(9, 7, 5, torch.float64, activation=torch.tanh)
+    rows = torch.randn(12, 7, dtype=torch.float64, device="cuda")
+    pm.grouped_matmul(rows, rows[:10].view(2, 5, 7), torch.tensor([9, 9], device="cuda"))
+    torch.cuda.synchronize()
+    print("done")
