@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,7 +72,7 @@ class Checker:
             self.same_device(path, leaf, "x", x)
 
     def entries(self, name: str, params: Any, keys: Collection[str]) -> None:
-        if not isinstance(params, (dict, Mapping)):
+        if not hasattr(params, "items"):
             raise TypeError(
                 f"{self.caller}: {name} is a {type(params).__name__}; pass a dict from init_moe"
             )
@@ -89,11 +90,11 @@ class Checker:
                 )
 
     def count(self, name: str, value: Any, least: int = 1) -> None:
-        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        if not isinstance(value, (int, np.integer)) or isinstance(value, bool) or value < least:
             raise self.fail(f"{name} is {value!r}, but must be an integer of at least {least}")
 
     def amount(self, name: str, value: Any) -> None:
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if not isinstance(value, (int, float, np.number)) or not 0 <= value < math.inf:
             raise self.fail(f"{name} is {value!r}, but must be a finite number, not negative")
 
     def one_of(self, name: str, value: Any, options: Collection[str]) -> None:

@@ -7,6 +7,7 @@ A key gives the same bits in a loop, under ``vmap``, compiled, and on every devi
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from puremoe.kernels import backend
 from puremoe.kernels.precision import wide
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
+Shape = Sequence[int] | int
 Device = torch.device | str | None
 
 _DRAW, _SPLIT, _FOLD = range(3)  # Streams, so that a key's numbers and children are unrelated.
@@ -34,6 +36,7 @@ def key(seed: int | Tensor, *, device: Device = None) -> Tensor:
     """
     if isinstance(seed, Tensor) and seed.ndim == 0 and not seed.is_floating_point():
         return seed.to(device=device, dtype=torch.int64)
+    seed = int(seed) if isinstance(seed, np.integer) else seed
     if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
         raise ValueError(f"key: seed must be one 64-bit integer, but is {seed!r}")
     return torch.full((), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)
@@ -58,7 +61,7 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
 
 def uniform(
     key: Tensor,
-    shape: Sequence[int] = (),
+    shape: Shape = (),
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -71,7 +74,7 @@ def uniform(
 
 def normal(
     key: Tensor,
-    shape: Sequence[int] = (),
+    shape: Shape = (),
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -86,7 +89,7 @@ def normal(
 def bernoulli(
     key: Tensor,
     p: float | Tensor = 0.5,
-    shape: Sequence[int] | None = None,
+    shape: Shape | None = None,
     *,
     device: Device = None,
 ) -> Tensor:
@@ -95,7 +98,7 @@ def bernoulli(
         shape, device = p.shape if shape is None else shape, device or p.device
     elif not 0 <= p <= 1:
         raise ValueError(f"bernoulli: p must be from 0 to 1, but is {p}")
-    return uniform(key, shape or (), dtype=torch.float32, device=device) < p
+    return uniform(key, () if shape is None else shape, dtype=torch.float32, device=device) < p
 
 
 def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -114,10 +117,11 @@ def _join(words: Tensor) -> Tensor:
     return (words[..., 1].long() << 32) | (words[..., 0].long() & 0xFFFFFFFF)
 
 
-def _integers(caller: str, key: Tensor, shape: Sequence[int], bits: int, device: Device) -> Tensor:
+def _integers(caller: str, key: Tensor, shape: Shape, bits: int, device: Device) -> Tensor:
     check_key(caller, key)
     if device is not None:
         key = key.to(device, non_blocking=key.is_cpu)
+    shape = (shape,) if isinstance(shape, int) else shape
     count, size = math.prod(shape), 64 if bits > 31 else 32
     words = _philox(key, (count * size + 127) // 128, _DRAW).flatten()
     if size == 64:

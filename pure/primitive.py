@@ -89,6 +89,8 @@ def primitive(
     else:  # One trip through Python instead of two.
         _LIBRARY.impl(qualified, constant, "CompositeExplicitAutograd")
         _LIBRARY.impl(qualified, torch.library.fallthrough_kernel, "Autograd")
+    if unfused:  # The older vmap, behind ``is_grads_batched``, loops over single-tensor operations.
+        _LIBRARY.impl(qualified, unfused, "Batched")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     torch.library.register_vmap(op, vmap, lib=_LIBRARY)
     return op

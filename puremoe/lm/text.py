@@ -71,7 +71,11 @@ def _read_path(path: Path) -> list[bytes]:
     if not path.is_dir():
         text = _decode(path)
         if not text:
-            problem = "is not text" if text is None else "is empty"
+            problem = (
+                "is not text, as it holds zero bytes or broken UTF-16"
+                if text is None
+                else "is empty"
+            )
             raise ValueError(f"TEXT {str(path)!r} {problem}; name a file that holds plain text")
         return [text]
     files = [
@@ -92,7 +96,7 @@ def _decode(path: Path) -> bytes | None:
     if encoding is None and 0 in raw:
         # Unmarked UTF-16 shows by its spaces and line ends, whose zero bytes keep to one side.
         even, odd = raw[::2].count(0), raw[1::2].count(0)
-        if min(even, odd) * 10 > max(even, odd):
+        if min(even, odd) * 10 > max(even, odd) or max(even, odd) * 40 < len(raw):
             return None
         encoding = "utf-16-le" if odd > even else "utf-16-be"
     for name in [encoding] if encoding else ["utf-8", "cp1252", "latin-1"]:

@@ -101,6 +101,14 @@ def test_functorch():
 
 
 @pytest.mark.transforms
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_autograds_vectorised_jacobian(strategy):
+    params, x, jacobian = random_params(CONFIG), randn(2, 5), torch.autograd.functional.jacobian
+    actual = jacobian(lambda x: layer(params, x), x, vectorize=True, strategy=strategy)
+    torch.testing.assert_close(actual, jacobian(lambda x: loop(params, x), x))
+
+
+@pytest.mark.transforms
 def test_a_routing_passes_through_vmap_and_aux():
     params, xs = random_params(CONFIG), randn(2, 4, 5)
 

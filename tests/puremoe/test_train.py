@@ -122,6 +122,7 @@ def test_unigram_bits():
         (None, [], "input.txt' does not exist; name a text file"),
         (b"", [], "input.txt' is empty; name a file"),
         (b"\x89PNG\0\0\0\0", [], "is not text"),
+        (b"x" * 99 + b"\0", [], "holds zero bytes"),
         (b"short", [], "has 5 bytes, but --context 16 needs 34"),
         (b"x" * 99, ["--top-k", "9"], "k is 9, but there are 8 experts"),
         (b"x" * 99, ["--heads", "3"], "--dim 16 must be a multiple of twice --heads 3"),
