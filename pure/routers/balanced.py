@@ -49,7 +49,7 @@ class ExpertChoice:
         return routing._replace(kept=routing.kept & taken)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Sinkhorn(Scoring):
     """Top-k after rescaling ``exp(logits)`` towards even loads (Clark et al., 2022).
 
@@ -63,6 +63,8 @@ class Sinkhorn(Scoring):
     k: int
     _: KW_ONLY
     iterations: int = 20
+
+    __hash__ = Scoring.__hash__
 
     def __post_init__(self) -> None:
         Scoring.__post_init__(self)

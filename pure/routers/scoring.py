@@ -1,6 +1,6 @@
 """What routers share: checking their arguments, ranking experts and weighing the chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | Non
     return masked(cast(logits, wide(logits.dtype)), mask)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Scoring:
     """How logits become weights; ``TopK`` describes the options."""
 
@@ -54,6 +54,17 @@ class Scoring:
         Checker(type(self).__name__).one_of(
             "score", self.score, ("softmax", "softmax_after", "sigmoid")
         )
+
+    def __hash__(self) -> int:
+        # A dataclass's own would fail on the blank instance that Dynamo 2.11 hashes.
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        """The options that were changed, with the positional one first."""
+        changed = [f for f in fields(self) if getattr(self, f.name) is not f.default]
+        changed.sort(key=lambda field: field.kw_only is True)
+        options = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in changed)
+        return f"{type(self).__name__}({options})"
 
     def scores(self, logits: Tensor) -> Tensor:
         """What a balancing bias is added to."""

@@ -12,7 +12,7 @@ from puremoe.pure.routers.scoring import Scoring, best, prepare
 from puremoe.pure.routing import Routing, masked
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TopK(Scoring):
     """Send each token to its ``k`` best experts. Ties go to the lowest index, and NaN ranks last.
 
@@ -39,6 +39,8 @@ class TopK(Scoring):
     group_best: int = 2
     noise: float = 0.0
     jitter: float = 0.0
+
+    __hash__ = Scoring.__hash__
 
     def __post_init__(self) -> None:
         Scoring.__post_init__(self)

@@ -46,6 +46,11 @@ def test_scores_and_bias_stay_in_float32_in_a_bfloat16_model(device):
     assert_close(updated.cpu(), torch.tensor([0.501, 0.499]), atol=1e-7, rtol=0)
 
 
+def test_routers_compare_and_print_by_their_options():
+    assert len({pm.TopK(2), pm.TopK(2), pm.TopK(2, scale=2.0), pm.Sinkhorn(2)}) == 3
+    assert repr(pm.TopK(2, score="sigmoid")) == "TopK(k=2, score='sigmoid')"
+
+
 def test_saturated_sigmoids_neither_tie_nor_divide_by_zero():
     routing = pm.TopK(2, score="sigmoid")(torch.tensor([[30.0, 40.0, 0.0], [-300, -200, -200]]))
     assert routing.experts.tolist() == [[1, 0], [1, 2]]
