@@ -11,6 +11,7 @@ from puremoe.pure.losses import balance_loss, load_importance_loss, z_loss
 from puremoe.pure.matmul import grouped_matmul
 from puremoe.pure.optim import *  # noqa: F403
 from puremoe.pure.parallel.layout import Parallel, moe_specs
+from puremoe.pure.parallel.optimizer import shard_optimizer, state_specs
 from puremoe.pure.parallel.rebalance import move_experts, place_experts
 from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn, Soft
 from puremoe.pure.routers.fixed import Hash, Replay

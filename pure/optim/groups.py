@@ -58,12 +58,15 @@ def line_up(
     return Leaves([column("grads", grads), values, *kept], structure)
 
 
-def group(recipe: Recipe, leaves: Leaves) -> list[Group]:
-    """The groups of any tensors, those of a transform or a compiler included."""
+def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
+    """The groups of any tensors, those of a transform or a compiler included.
+
+    Leaves that differ in ``cuts``, if there are any, are kept apart.
+    """
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
         _check_leaf(recipe, leaves, i)
-        kinds.setdefault((g.dtype, p.dtype, p.device), []).append(i)
+        kinds.setdefault((g.dtype, p.dtype, p.device, cuts[i] if cuts else ()), []).append(i)
     return [Group(positions, _select(leaves, positions)) for positions in kinds.values()]
 
 

@@ -13,11 +13,18 @@ from puremoe.pure import tree
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import Scalar, check_scalar
 from puremoe.pure.optim.state import float_problem
+from puremoe.pure.sharding.collectives import psum, pvary
+from puremoe.pure.sharding.specs import leaf_specs
 from puremoe.pure.tree import Tree
 
+Axes = tuple[str, ...]
 
-def global_norm(grads: Tree) -> Tensor:
+
+def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
     """The Euclidean norm of all leaves together, in one read of each.
+
+    Inside ``shard_map``, pass the leaves' ``specs``. The norm is then that of the whole values, in
+    which a replicated leaf counts once, and is the same on every rank.
 
     Returns:
         A scalar on the first leaf's device: float64 if any leaf is, and otherwise float32.
@@ -25,14 +32,17 @@ def global_norm(grads: Tree) -> Tensor:
     >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
     tensor(5.)
     """
-    norm, dtype = _measure("global_norm", grads)
+    norm, dtype, _ = _measure("global_norm", grads, specs)
     return norm.to(dtype)
 
 
-def clip_by_global_norm(grads: Tree, max_norm: Scalar) -> tuple[Tree, Tensor]:
+def clip_by_global_norm(
+    grads: Tree, max_norm: Scalar, *, specs: Tree = None
+) -> tuple[Tree, Tensor]:
     """Scale all leaves by one factor, so that their norm is at most ``max_norm``.
 
     An optimizer's ``max_grad_norm`` does the same without writing the gradients out again.
+    ``specs`` is as in ``global_norm``.
 
     Returns:
         The clipped tree, and its ``global_norm`` before clipping.
@@ -41,10 +51,30 @@ def clip_by_global_norm(grads: Tree, max_norm: Scalar) -> tuple[Tree, Tensor]:
     ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     check_scalar("clip_by_global_norm", "max_norm", max_norm, below=None)
-    norm, dtype = _measure("clip_by_global_norm", grads)
+    norm, dtype, cuts = _measure("clip_by_global_norm", grads, specs)
     factor = clip_factor(norm, max_norm).to(dtype)
-    clipped = tree.map(lambda g: (g.to(dtype) * factor.to(g.device)).to(g.dtype), grads)
-    return clipped, norm.to(dtype)
+    factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
+    leaves, structure = tree.flatten(grads)
+    pairs = zip(leaves, cuts, strict=True)
+    clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
+    return tree.unflatten(structure, clipped), norm.to(dtype)
+
+
+def leaf_axes(caller: str, specs: Tree, values: Tree, root: str) -> list[Axes]:
+    """For each leaf, the mesh axes that cut it."""
+    return [tuple(sorted(spec.axes)) for spec in leaf_specs(caller, specs, values, root)]
+
+
+def whole_squares(leaves: Sequence[Tensor], cuts: Sequence[Axes], device: torch.device) -> Tensor:
+    """The sum of squares of the whole values, of which ``leaves`` are this rank's shards."""
+    groups: dict[Axes, dict[Any, list[Tensor]]] = {}
+    for g, axes in zip(leaves, cuts, strict=True):
+        groups.setdefault(axes, {}).setdefault((g.dtype, g.device), []).append(g)
+    sums = []
+    for axes, kinds in groups.items():
+        mine = total([sum_squares(kind, 0) for kind in kinds.values()], device)
+        sums.append(psum(mine, axes) if axes else mine)
+    return total(sums, device)
 
 
 def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -54,13 +84,13 @@ def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
     return reduce(torch.add, [x.to(device) for x in squares])
 
 
-def _measure(caller: str, grads: Tree) -> tuple[Tensor, torch.dtype]:
+def _measure(caller: str, grads: Tree, specs: Tree) -> tuple[Tensor, torch.dtype, list[Axes]]:
     leaves = tree.leaves(grads)
-    groups: dict[Any, list[Tensor]] = {}
     for i, g in enumerate(leaves):
         if problem := float_problem(g):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
-        groups.setdefault((g.dtype, g.device), []).append(g)
+    cuts: list[Axes] = [()] * len(leaves)
+    if specs is not None:
+        cuts = leaf_axes(caller, specs, grads, "grads")
     device = leaves[0].device if leaves else torch.get_default_device()
-    norm = root(total([sum_squares(group, 0) for group in groups.values()], device))
-    return norm, wide(*(dtype for dtype, _ in groups))
+    return root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves}), cuts

@@ -23,6 +23,7 @@ class Step(Protocol):
         donate: bool = False,
         loss_scale: Scalar | None = None,
         grad_norm: Tensor | None = None,
+        specs: Tree = None,
     ) -> tuple[Tree, OptimizerState]: ...
 
 
@@ -38,7 +39,8 @@ class Optimizer(NamedTuple):
             - ``loss_scale``: what the loss was multiplied by. The gradients are divided by it,
               and the step is skipped if any is infinite or NaN.
             - ``grad_norm``: the norm to clip and skip by, in place of ``global_norm(grads)``.
-              It is for a rank that holds only a part of the gradients.
+            - ``specs``: inside ``shard_map``, those of ``params``. All ranks then clip and skip by
+              the norm of the whole gradients.
     """
 
     init: Callable[[Tree], OptimizerState]

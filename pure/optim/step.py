@@ -14,9 +14,10 @@ from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, group_quickly, line_up
-from puremoe.pure.optim.norm import total
+from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
 from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, settings, stack
 from puremoe.pure.optim.state import OptimizerState
+from puremoe.pure.sharding.collectives import pvary
 from puremoe.pure.tree import Structure, Tree
 
 
@@ -28,6 +29,7 @@ class _Call(NamedTuple):
     state: OptimizerState
     loss_scale: Scalar | None
     grad_norm: Tensor | None
+    cuts: list[Axes]  # The mesh axes that cut each leaf; empty without specs.
 
 
 def step(
@@ -40,12 +42,14 @@ def step(
     donate: bool = False,
     loss_scale: Scalar | None = None,
     grad_norm: Tensor | None = None,
+    specs: Tree = None,
 ) -> tuple[Tree, OptimizerState]:
-    call = _Call(recipe, params, state, loss_scale, grad_norm)
+    cuts = [] if specs is None else leaf_axes(f"{recipe.name}.step", specs, params, "params")
+    call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
     if not donate or _is_transformed(state.count):
         leaves = line_up(recipe, params, grads, state)
-        return _new_values(call, leaves, group(recipe, leaves))
+        return _new_values(call, leaves, group(recipe, leaves, cuts))
 
     with torch.no_grad():
         is_eager = not _is_traced()
@@ -53,7 +57,7 @@ def step(
             _overwrite(call, groups)
             return params, state
         leaves = line_up(recipe, params, grads, state)
-        groups = group(recipe, leaves)
+        groups = group(recipe, leaves, cuts)
         has_memory = is_eager and _are_plain(groups)
         check_donation(recipe, leaves, has_memory=has_memory)
         if has_memory:
@@ -71,7 +75,8 @@ def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree,
     for x, rule in zip(groups, rules, strict=True):
         written = [column for column, old in zip(columns, x.columns[1:], strict=True) if old]
         places = [(column, i) for column in written for i in x.positions]
-        results = primitives.update(*x.columns, *scalars, *rule)
+        axes = call.cuts[x.positions[0]] if call.cuts else ()
+        results = primitives.update(*x.columns, *_varying(scalars, axes), *rule)
         for (column, i), result in zip(places, results, strict=True):
             column[i] = result
     params = tree.unflatten(leaves.structure, columns[0])
@@ -79,6 +84,14 @@ def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree,
     taken, norm = _outcome(call, scalars.squares)
     norm = call.state.grad_norm.clone() if norm is None else norm.float()
     return params, OptimizerState(call.state.count + taken, mu, nu, residual, norm)
+
+
+def _varying(scalars: Scalars, axes: Axes) -> Scalars:
+    """The scalars are replicated, and their gradients are sums over the shards that they meet."""
+    if not axes:
+        return scalars
+    hyper, count, squares = scalars
+    return Scalars(pvary(hyper, axes), count, None if squares is None else pvary(squares, axes))
 
 
 def _overwrite(call: _Call, groups: list[Group]) -> None:
@@ -98,7 +111,7 @@ def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
         squares = call.grad_norm.to(count.device, torch.float64).square()
     elif _may_skip(call) or recipe.max_grad_norm is not None:
         # This goes first: the device reads the gradients while the host prepares the rest.
-        squares = total([_sum_squares(x) for x in groups], count.device)
+        squares = _squares(call, groups)
 
     scale = 1.0 if call.loss_scale is None else call.loss_scale
     unscale = 1 / (scale.double() if isinstance(scale, Tensor) else scale)
@@ -108,6 +121,14 @@ def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
     flags = (recipe.name == "adamw", recipe.bias_correction, _may_skip(call))
     rules = [Rule([chosen[i] for i in x.positions] if chosen else [], *flags) for x in groups]
     return Scalars(hyper, count, squares), rules
+
+
+def _squares(call: _Call, groups: list[Group]) -> Tensor:
+    device = call.state.count.device
+    if not call.cuts:
+        return total([_sum_squares(x) for x in groups], device)
+    grads = [g for x in groups for g in x.columns[0]]
+    return whole_squares(grads, [call.cuts[i] for x in groups for i in x.positions], device)
 
 
 def _sum_squares(x: Group) -> Tensor:

@@ -1,0 +1,149 @@
+"""Clipping and stepping on shards, against torch's own optimizer on whole values."""
+
+import pytest
+import torch
+from torch.func import grad
+from torch.utils._pytree import tree_leaves, tree_map
+
+import puremoe as pm
+from puremoe import P
+from tests.helpers import randn
+from tests.matrix import autograd, check, dot, like
+from tests.ranks import on
+
+SHAPES = {
+    "copied": (3, 4),
+    "experts": (4, 3),
+    "halves": (2, 4, 2),
+    "odd": (3,),
+    "scalar": (),
+    "both": (4,),
+}
+SPECS = {
+    **dict.fromkeys(SHAPES, P()),
+    "experts": P("ep"),
+    "halves": P(None, "ep", parts={1: 2}),
+    "both": P(("ep", "dp")),
+}
+ADAM = {"weight_decay": 0.1, "max_grad_norm": 2.0, "skip_nonfinite": True}
+
+
+def draw(world):
+    return {name: randn(*shape, device=world.device) for name, shape in SHAPES.items()}
+
+
+def clipped(grads, most):
+    norm = torch.cat([g.flatten() for g in tree_leaves(grads)]).norm()
+    return tree_map(lambda g: g * (most / norm).clamp(max=1), grads), norm
+
+
+def by_torch(params, steps):
+    params = tree_map(lambda p: p.clone().requires_grad_(), params)
+    adam = torch.optim.AdamW(params.values(), 0.1, weight_decay=0.1)
+    for grads in steps:
+        for name, g in clipped(grads, 2.0)[0].items():
+            params[name].grad = g
+        adam.step()
+    return params, {name: adam.state[p]["exp_avg_sq"] for name, p in params.items()}
+
+
+@on()
+def test_the_norm_counts_each_entry_once_and_is_differentiable_on_a_rank(world):
+    grads, direction = draw(world), draw(world)
+
+    def clip(grads, direction):
+        def along(grads):
+            cut = pm.clip_by_global_norm(grads, 2.0, specs=SPECS)[0]
+            sums = [((cut[k] * direction[k]).sum(), spec.axes) for k, spec in SPECS.items()]
+            return sum(pm.psum(x, axes) if axes else x for x, axes in sums)
+
+        norm = pm.global_norm(grads, specs=SPECS)
+        return pm.clip_by_global_norm(grads, 2.0, specs=SPECS), norm, grad(along)(grads)
+
+    laid_out = {"in_specs": (SPECS, SPECS), "out_specs": ((SPECS, P()), P(), SPECS)}
+    actual = pm.shard_map(clip, world.mesh(dp=2, ep=2), **laid_out)(grads, direction)
+    expected = clipped(grads, 2.0)
+    slope = autograd(lambda g: dot(clipped(g, 2.0)[0], direction), grads)[0]
+    torch.testing.assert_close(actual, (expected, expected[1], slope), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("way", ["specs", "complete", "shares", "both axes"])
+@on()
+def test_steps_are_those_of_one_device_and_all_ranks_skip_together(world, way):
+    mesh, params, adam = world.mesh(dp=2, ep=2), draw(world), pm.adamw(0.1, **ADAM)
+    steps, poisoned = [draw(world) for _ in range(3)], draw(world)
+    poisoned["experts"][-1, -1] = torch.nan  # Only some ranks hold this entry.
+    held = pm.to_local(params, mesh, SPECS)
+    if way == "specs":
+        state = adam.init(held)
+        laid_out, step = (
+            pm.state_specs(state, SPECS),
+            lambda *a, **k: adam.step(*a, specs=SPECS, **k),
+        )
+    else:
+        axis, summed = (
+            ("dp", "ep") if way == "both axes" else "dp",
+            () if way == "complete" else "dp",
+        )
+        init, step, laid_out = pm.shard_optimizer(
+            adam, held, mesh, SPECS, axis=axis, sum_over=summed
+        )
+        state = pm.shard_map(init, mesh, in_specs=(SPECS,), out_specs=laid_out, local=True)(held)
+        pieces = 4 if way == "both axes" else 2
+        assert not world.real or state.mu["copied"].shape == (3, 4 // pieces)
+        assert not world.real or state.mu["experts"].shape == (1, 3)
+
+    def local(params, grads, state, donate):
+        if way in ("shares", "both axes"):
+            share = 0.25 + 0.5 * pm.axis_index("dp")
+            grads = {name: g if name == "both" else g * share for name, g in grads.items()}
+        return step(params, grads, state, donate=donate)
+
+    specs = {"in_specs": (SPECS, SPECS, laid_out, None), "out_specs": (SPECS, laid_out)}
+    mapped = pm.shard_map(local, mesh, **specs, local=True)
+    for i, grads in enumerate([steps[0], poisoned, *steps[1:]]):
+        before, donate = held, i >= 2
+        held, state = mapped(held, pm.to_local(grads, mesh, SPECS), state, donate)
+        assert all((held[k] is before[k]) == (donate and world.real) for k in held)
+    state = pm.to_whole(state, mesh, laid_out)
+    actual = pm.to_whole(held, mesh, SPECS), state.nu
+    torch.testing.assert_close(actual, by_torch(params, steps), rtol=1e-10, atol=1e-10)
+    assert state.count == 3 and state.grad_norm == clipped(steps[-1], 2.0)[1].float()
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap_of_grad", "second_order"])
+@on("gloo")
+def test_a_sharded_step_is_differentiable_in_its_rate_and_gradients(world, transform):
+    mesh, params = world.mesh(dp=2, ep=2), draw(world)
+    held = pm.to_local(params, mesh, SPECS)
+
+    def local(rate, grads, params):
+        sgd = pm.sgd(rate, momentum=0.5, max_grad_norm=2.0)
+        init, step, _ = pm.shard_optimizer(sgd, held, mesh, SPECS, axis="dp", sum_over=())
+        return step(params, grads, init(params))[0]
+
+    def flat(params):
+        return torch.cat([params[name].flatten() for name in SHAPES])
+
+    def whole(rate, grads):
+        return flat(params) - rate * flat(clipped(grads, 2.0)[0])
+
+    mapped = pm.shard_map(local, mesh, in_specs=(P(), SPECS, SPECS), out_specs=SPECS)
+    check(transform, lambda *a: flat(mapped(*a, params)), whole, randn().abs(), like(params, 1))
+
+
+def test_bad_arguments_are_refused():
+    mesh, params = pm.simulated_mesh(dp=2, ep=2), {"w": torch.ones(4)}
+
+    def make(params=params, axis="dp", sum_over=()):
+        return pm.shard_optimizer(pm.sgd(0.1), params, mesh, P(), axis=axis, sum_over=sum_over)
+
+    with pytest.raises(ValueError, match='there is no axis "tp"'):
+        make(axis="tp")
+    with pytest.raises(ValueError, match=r"sum_over is .* must be among"):
+        make(sum_over="ep")
+    with pytest.raises(TypeError, match=r'params\["n"\] is 3, but must be a tensor'):
+        make({"n": 3})
+    with pytest.raises(ValueError, match=r'grads has nothing for params\["w"\]'):
+        make().step(params, {"v": torch.ones(4)}, None)
