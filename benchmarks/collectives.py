@@ -1,6 +1,6 @@
 """Collectives on gloo, beside the raw ``torch.distributed`` calls that they stand for.
 
-    python -m benchmarks.collectives [--ranks 2] [--megabytes 16] [--repeats 200]
+    python -m benchmarks.collectives [--ranks 2] [--megabytes 16] [--repeats 200] [--only NAME]
 
 The two take turns, call by call, so that both see the same load on the machine. Each raw call
 allocates its result and leaves its input alone, as ours do; the in-place all-reduce is shown too.
@@ -83,7 +83,7 @@ def measure(options: argparse.Namespace) -> list[str]:
         f"{options.megabytes} MB, median of {options.repeats}",
         f"{'':20}{'ours ms':>9}{'raw ms':>9}{'ratio':>7}{'added host us':>15}",
     ]
-    for name in large:
+    for name in [name for name in large if name.startswith(options.only)]:
         ours, raw = race(large[name], options.repeats, time.perf_counter)
         # The calling thread's CPU time leaves out the wait for other ranks, which would drown it.
         host, raw_host = race(small[name], options.repeats, time.thread_time)
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--megabytes", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--only", default="", help="the collectives whose names start with this")
     options = parser.parse_args()
     if options.ranks < 2 or options.megabytes < 1 or options.repeats < 1:
         parser.error("it takes at least 2 ranks, 1 megabyte and 1 repeat")

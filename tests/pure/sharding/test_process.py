@@ -142,6 +142,35 @@ def test_a_killed_rank_makes_the_others_raise():
     assert all(wait < PATIENCE / 4 for wait in waits)
 
 
+def lose_an_nccl_rank(world, how):
+    dist.all_reduce(torch.zeros(1, device=world.device))
+    torch.cuda.synchronize()  # The timeout also limits connecting, so start on that together.
+    mesh = pm.process_mesh(a=2, timeout=TIMEOUT, blocking=True)
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+    x = torch.ones(2, device=world.device)
+    assert run(mesh, lambda: pm.psum(x, "a")).tolist() == [2, 2]
+    if world.rank == 1:
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match=f'mesh axis "a".* within {TIMEOUT} s'):
+        run(mesh, lambda: pm.psum(x, "a"))
+    return time.monotonic() - start
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["absent", "killed"])
+def test_a_blocking_nccl_mesh_raises_when_a_rank_is_lost(how):
+    wait = pool("nccl", 2).run(lose_an_nccl_rank, how, may_die=[1])[0]
+    assert wait < PATIENCE / 4 and (how == "killed" or wait > 0.9 * TIMEOUT)
+
+
+@on("gloo")
+def test_blocking_changes_no_result(world):
+    with pm.process_mesh(a=2, b=2, timeout=PATIENCE, blocking=True) as mesh:
+        assert members(world, mesh, ("b", "a")) == [0, 2, 1, 3]
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+
+
 PROGRAM = """
 import torch, puremoe as pm
 mesh = pm.process_mesh(dp=2, backend="gloo")
