@@ -96,6 +96,7 @@ def fail_together(world, folder):
     if world.rank == 1:
         path = shards / "rank-1.safetensors"
         path.write_bytes(path.read_bytes()[:-1] + b"!")
+    torch.distributed.barrier()
     with pytest.raises(ValueError, match=r"rank-1\.safetensors is corrupted"):
         pm.load(folder, like=mine, **sharded)
 

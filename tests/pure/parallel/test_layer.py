@@ -63,19 +63,37 @@ def problem(world, config, *tokens):
     return random_params(config, world.device), x, like(x, 1)
 
 
-def by_rank(params, pieces, k=3, **options):
-    """The oracle, with a capacity counted for each sender."""
-    return torch.cat([oracle.layer(params, x, k, **options) for x in pieces])
+@cache
+def solved(slots):
+    """A problem for four ranks and the oracle's answer, with a capacity counted for each sender."""
+    torch.manual_seed(0)
+    x = randn(20, CONFIG.dim)
+    args = random_params(CONFIG), x, like(x, 1)
+
+    def whole(params, x):
+        return torch.cat([oracle.layer(params, part, 3, slots=slots) for part in x.chunk(4)])
+
+    return args, on_one_device(whole, *args)
+
+
+def check_layout(world, name, slots):
+    args, expected = solved(slots)
+    args, config = tree_map(lambda x: x.to(world.device), args), replace(CONFIG, capacity=slots)
+    close(on_ranks(world.mesh(a=2, b=2), config, LAYOUTS[name], *args), expected)
 
 
 @pytest.mark.parametrize("slots", [None, 2])
 @pytest.mark.parametrize("name", LAYOUTS)
-@on()
-def test_every_layout_gives_one_device_s_output_and_gradients(world, name, slots):
-    config = replace(CONFIG, capacity=slots)
-    args = problem(world, config, 20)
-    actual = on_ranks(world.mesh(a=2, b=2), config, LAYOUTS[name], *args)
-    close(actual, on_one_device(lambda p, x: by_rank(p, x.chunk(4), slots=slots), *args))
+@on("simulated", "gloo")
+def test_every_layout_gives_the_output_and_gradients_of_one_device(world, name, slots):
+    check_layout(world, name, slots)
+
+
+@pytest.mark.parametrize("slots", [None, 2])
+@pytest.mark.parametrize("name", ["experts", "weights gathered", "chunks", "two levels in chunks"])
+@on("nccl")
+def test_layouts_on_the_gpu(world, name, slots):
+    check_layout(world, name, slots)
 
 
 def raw_gradients(world, n):

@@ -145,14 +145,14 @@ def test_a_killed_rank_makes_the_others_raise():
 def lose_an_nccl_rank(world, how):
     dist.all_reduce(torch.zeros(1, device=world.device))
     torch.cuda.synchronize()  # The timeout also limits connecting, so start on that together.
-    mesh = pm.process_mesh(a=2, timeout=TIMEOUT, blocking=True)
+    mesh = pm.process_mesh(a=2, timeout=5, blocking=True)
     assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
     x = torch.ones(2, device=world.device)
     assert run(mesh, lambda: pm.psum(x, "a")).tolist() == [2, 2]
     if world.rank == 1:
         return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
     start = time.monotonic()
-    with pytest.raises(RuntimeError, match=f'mesh axis "a".* within {TIMEOUT} s'):
+    with pytest.raises(RuntimeError, match=r'mesh axis "a".* within 5 s'):
         run(mesh, lambda: pm.psum(x, "a"))
     return time.monotonic() - start
 
@@ -161,7 +161,7 @@ def lose_an_nccl_rank(world, how):
 @pytest.mark.parametrize("how", ["absent", "killed"])
 def test_a_blocking_nccl_mesh_raises_when_a_rank_is_lost(how):
     wait = pool("nccl", 2).run(lose_an_nccl_rank, how, may_die=[1])[0]
-    assert wait < PATIENCE / 4 and (how == "killed" or wait > 0.9 * TIMEOUT)
+    assert wait < PATIENCE / 4 and (how == "killed" or wait > 4.5)
 
 
 @on("gloo")
