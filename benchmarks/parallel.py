@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -131,9 +132,11 @@ def count(mesh: Any) -> Iterator[str]:
 
 
 def kernels_of(f: Callable[[], object]) -> list[Any]:
+    torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         dist.all_reduce(torch.zeros(1))  # Profilers are slow to start, so the hosts meet after.
         f()
+        torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
@@ -155,13 +158,7 @@ def overlap(mesh: Any) -> Iterator[str]:
     yield f"{'':10}{'chunks':>7}{'exchange ms':>13}{'compute ms':>12}{'both ms':>9}  of compute"
     for name, capacity in ("dropless", None), ("capacity", pm.Capacity(1.0)):
         for chunks in 1, 4:
-
-            def run(
-                config: Any = replace(dropless, capacity=capacity), chunks: int = chunks
-            ) -> None:
-                step(config, chunks)
-                torch.cuda.synchronize()
-
+            run = partial(step, replace(dropless, capacity=capacity), chunks)
             run()
             spans: dict[bool, list[Span]] = {True: [], False: []}
             for kernel in kernels_of(run):
@@ -202,9 +199,7 @@ def main() -> None:
         f"E={config.num_experts}, {config.router}"
     )
     if not options.overlap:
-        print(
-            f"ranks  {'MiB a rank':20}    sent   least worst ratio      peak memory    rows received"
-        )
+        print(f"{'ranks  MiB a rank':31}sent   least worst ratio      peak memory    rows received")
     for ranks in options.ranks or ([2] if options.overlap else [1, 2, 4, 8]):
         with tempfile.TemporaryDirectory() as folder:
             # Forking imports torch once for all ranks, but CUDA does not survive it.

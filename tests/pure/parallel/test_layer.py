@@ -1,6 +1,7 @@
 """The layer across ranks gives the outputs and gradients of a loop over tokens on one device."""
 
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import puremoe as pm
 from puremoe import P, Parallel
 from puremoe.kernels.communication import Channel
 from tests import oracle
-from tests.helpers import randn, random_params
+from tests.helpers import exact, randn, random_params
 from tests.matrix import autograd, dot, like
 from tests.ranks import on
 
@@ -36,7 +37,7 @@ CONFIG = pm.MoEConfig(dim=4, hidden=4, num_experts=8, router=pm.TopK(3), expert_
 
 
 def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10, check_device=False)
 
 
 def on_ranks(mesh, config, layout, params, x, dy, mask=None, key=None):
@@ -54,7 +55,8 @@ def on_ranks(mesh, config, layout, params, x, dy, mask=None, key=None):
     return mapped(params, x, dy, mask)
 
 
-def on_one_device(f, params, x, dy):
+def on_one_device(f, *args):
+    params, x, dy = exact(args)
     return f(params, x), *autograd(lambda p, x: dot(f(p, x), dy), params, x)
 
 
@@ -97,14 +99,14 @@ def test_layouts_on_the_gpu(world, name, slots):
 
 
 def raw_gradients(world, n):
-    layouts = [Parallel("r"), Parallel(hidden="r"), Parallel(hidden="r", gather="r", chunks=2)]
+    layouts = [Parallel("ep"), Parallel(hidden="ep"), Parallel(hidden="ep", gather="ep", chunks=2)]
     args = problem(world, CONFIG, 4, 3)
     expected = on_one_device(lambda p, x: oracle.layer(p, x, 3), *args)
     for layout in layouts:
-        close(on_ranks(world.mesh(r=n), CONFIG, layout, *args), expected)
+        close(on_ranks(world.mesh(ep=n), CONFIG, layout, *args), expected)
 
 
-@on("simulated", "gloo", "nccl", ranks=1)
+@on("simulated", "gloo", "simulated-gpu", ranks=1)
 def test_gradients_on_one_rank(world):
     raw_gradients(world, 1)
 
@@ -114,7 +116,7 @@ def test_gradients_on_two_ranks(world):
     raw_gradients(world, 2)
 
 
-@on("gloo", "nccl", ranks=4)
+@on("gloo")
 def test_gradients_on_four_ranks(world):
     raw_gradients(world, 4)
 
