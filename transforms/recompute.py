@@ -90,10 +90,9 @@ class _Stack:
 class _Recompute(torch.autograd.Function):
     @staticmethod
     def forward(stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Run ``f`` on plain tensors among the caller's transforms: any that sees an output has
-        reached it through a closure."""
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)
+        # No transform sees these inputs, so one that sees an output came in through a closure.
         inputs = [x.detach() for x in tensors]
         with internals.resume(stack.levels), internals.grad_modes(reverse=True, forward=True):
             outputs = f(inputs)
@@ -139,8 +138,8 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Any, Any]:
-        """Move the ``vmap`` inside. Torch's generated rule would map the backward pass instead,
-        and make a gradient of each shared weight for each example."""
+        # The vmap moves inside f. Torch's generated rule would map the backward pass instead,
+        # and make a gradient of each shared weight for each example.
         batched = internals.vmap_with_dims(
             lambda *tensors: f(tensors), in_dims[2:], info.batch_size, info.randomness
         )

@@ -57,13 +57,14 @@ class Replay:
         if strangers:
             self._check_disjoint(tensors)
         with torch.no_grad():
-            held = [y.buffer for y in self.outputs if y.is_held()]
+            held = [y.buffer for y in self.outputs if not y.loan_ended()]
             aside = [(x, x.clone()) for x in (*held, *(self.inputs[i] for i in strangers))]
             # Through copies, as one donated tensor may lie where another is about to go.
             for i, x in [(i, tensors[i]) for i in self.copied] + _copies(tensors, strangers):
                 self.inputs[i].copy_(x)
             self.replay()
-            results = iter([y.take() for y in self.outputs])
+            # Results may overlap, so putting one back could undo another's loan.
+            results = iter([y.take(may_lend=not held) for y in self.outputs])
             updated = _copies(self.inputs, strangers)
             for x, before in aside:
                 x.data.copy_(before)  # Through .data, or autograd would take it for a change.
@@ -126,8 +127,10 @@ class Replay:
 
 
 class _Output:
-    """A result that the graph writes. A large one is lent, not copied, to a caller who let go of
-    the last one before calling again."""
+    """A result that the graph writes.
+
+    A large one is lent, not copied, to a caller who let go of the last before calling again.
+    """
 
     def __init__(self, buffer: Tensor) -> None:
         self.buffer = buffer
@@ -135,15 +138,10 @@ class _Output:
         self.loan_ended: Callable[[], bool] = lambda: True
         self.last_dropped: Callable[[], bool] = lambda: False
 
-    def is_held(self) -> bool:
-        """Asked once before each replay."""
-        self.held = not self.loan_ended()
-        return self.held
-
-    def take(self) -> Tensor:
+    def take(self, *, may_lend: bool) -> Tensor:
         if not self.is_large:
             return self.buffer.clone()
-        if self.last_dropped() and not self.held:
+        if may_lend and self.last_dropped():
             result = graphs.lend(self.buffer)
             self.loan_ended = graphs.watch(result)
         else:

@@ -133,8 +133,8 @@ def test_donation_invalidates_a_pending_backward_pass(gpu):
 
 def test_large_results_are_lent_and_never_overwritten(gpu, monkeypatch):
     monkeypatch.setattr(replay, "LEND_BYTES", 8)
-    f = pm.cuda_graph(lambda x: x + 0.5)
-    keep = (torch.rand(60) < 0.2).tolist()
+    f = pm.cuda_graph(lambda x: [x + 0.5] * 2)
+    keep = (torch.rand(60) < 0.1).tolist()
     kept, lent = {}, 0
     lend = graphs.lend
 
@@ -145,12 +145,12 @@ def test_large_results_are_lent_and_never_overwritten(gpu, monkeypatch):
 
     monkeypatch.setattr(graphs, "lend", counted)
     for i in range(60):
-        view = f(gpu.tensor(i, i))[1:]
+        view = f(gpu.tensor(i, i))[i % 2][1:]
         assert view == i + 0.5
         kept = {j: y for j, y in kept.items() if j > i - 4} | ({i: view} if keep[i] else {})
         del view
         assert all(y == j + 0.5 for j, y in kept.items())
-    assert 10 < lent < 60
+    assert lent > 10
     assert gpu.captures == 1
 
 

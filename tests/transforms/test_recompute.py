@@ -243,3 +243,13 @@ def test_a_noisy_layer_gives_the_same_bits(device):
     key = pm.key(0, device=device)
     actual, expected = (pm.value_and_grad(f)(params, x, key) for f in (pm.remat(block), block))
     close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.transforms
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_the_backward_pass_may_start_in_compiled_code():
+    x = randn(3).requires_grad_()
+    loss = 3 * pm.remat(lambda x: x.sin().sum())(x)
+    torch.compiler.reset()
+    torch.compile(lambda: loss.backward(), backend="eager")()
+    close(x.grad, 3 * x.cos())
