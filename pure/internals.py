@@ -1,7 +1,9 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -164,3 +166,14 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Counters that rise when a tensor is written in place. Inference mode keeps none."""
     return [0 if x.is_inference() else x._version for x in tensors]
+
+
+def untraced(f: F) -> F:
+    """``torch.compiler.disable``, without importing Dynamo for a program that never compiles."""
+    disabled = _require("_disable_dynamo")(f)
+
+    @wraps(f)
+    def call(*args: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else f)(*args)
+
+    return call  # type: ignore[return-value]

@@ -46,16 +46,13 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
             return _call(f, args, kwargs)
         if internals.transforms_active():
             return f(*args, **kwargs)
-        return _compiled(f, args, kwargs)
+        # The compiler takes this as an order to recompute.
+        return checkpoint(lambda: f(*args, **kwargs), use_reentrant=False)
 
     return rematerialised
 
 
-def _compiled(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
-    """The compiler takes ``checkpoint`` as an order to recompute."""
-    return checkpoint(lambda: f(*args, **kwargs), use_reentrant=False)
-
-
+@internals.untraced
 def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
     # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
     if not torch.is_grad_enabled() or internals.in_forward_mode() or internals.in_functionalize():
@@ -120,6 +117,7 @@ class _Recompute(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @internals.untraced
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         f, needs = ctx.f, ctx.needs_input_grad[2:]
         wanted = [i for i, need in enumerate(needs) if need]

@@ -41,8 +41,19 @@ def pull_back(
 
     A gradient is ``None`` if no output depends on its tensor.
     """
-    if torch.compiler.is_compiling():
+    if cotangents is None and torch.compiler.is_compiling():
         return _traced(f, tensors, wanted, summary)
+    return _eager(f, tensors, wanted, cotangents, summary)
+
+
+@internals.untraced
+def _eager(
+    f: Function,
+    tensors: Sequence[Tensor],
+    wanted: Sequence[int],
+    cotangents: Sequence[Tensor] | None,
+    summary: Callable[[Tensor], Tensor] | None,
+) -> tuple[Tree, list[Any]]:
     may_record = torch.is_grad_enabled()
     with (
         disable_saved_tensors_hooks(_NO_HOOKS),

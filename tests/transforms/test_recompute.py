@@ -246,7 +246,6 @@ def test_a_noisy_layer_gives_the_same_bits(device):
 
 
 @pytest.mark.transforms
-@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_the_backward_pass_may_start_in_compiled_code():
     x = randn(3).requires_grad_()
     loss = 3 * pm.remat(lambda x: x.sin().sum())(x)
