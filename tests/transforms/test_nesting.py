@@ -122,11 +122,11 @@ def test_pair(outer, inner):
     torch.testing.assert_close(grads, expected, **close)
 
 
-# Compiling takes seconds. So what is built on other transforms is compiled only alone.
+# Compiling takes seconds. Only two treat the compiler specially; the rest are compiled alone.
 CASES = [
     (name, transform)
     for name, transform in itertools.product(OURS, matrix.TRANSFORMS)
-    if not (name in ("accumulate", "clipped", "norms") and transform.startswith("compile_"))
+    if name in ("value_and_grad", "remat") or not transform.startswith("compile_")
 ]
 
 
