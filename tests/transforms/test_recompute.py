@@ -8,7 +8,7 @@ from torch.func import functionalize, grad, jacrev, vmap
 from torch.nn import functional as F
 
 import puremoe as pm
-from tests import matrix
+from tests import matrix, oracle
 from tests.helpers import randn, random_params
 from tests.ranks import on
 
@@ -252,3 +252,17 @@ def test_the_backward_pass_may_start_in_compiled_code():
     torch.compiler.reset()
     torch.compile(lambda: loss.backward(), backend="eager")()
     close(x.grad, 3 * x.cos())
+
+
+@pytest.mark.transforms
+def test_an_expert_parallel_layer():
+    config = pm.MoEConfig(4, 3, 4, pm.TopK(2))
+    params, x = random_params(config), randn(6, 4)
+    block = pm.remat(lambda params, x: pm.moe(params, x, config, axis="ep")[0])
+    gradient = pm.value_and_grad(lambda params, x: pm.psum(block(params, x).sin().sum(), "ep"))
+    specs = pm.moe_specs(config, "ep")
+    step = pm.shard_map(
+        gradient, pm.simulated_mesh(ep=2), in_specs=(specs, pm.P("ep")), out_specs=(pm.P(), specs)
+    )
+    (expected,) = matrix.autograd(lambda params: oracle.layer(params, x, 2).sin().sum(), params)
+    close(step(params, x)[1], expected)
