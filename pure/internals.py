@@ -1,6 +1,7 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
 import sys
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -63,6 +64,59 @@ def run_while_tracing(f: F) -> F:
     """``torch.compiler.assume_constant_result``, without the second it takes to import Dynamo."""
     f._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return f
+
+
+@run_while_tracing
+def trace_constant_dicts() -> None:
+    """Stop Dynamo from running optree's own code on a dict with no tensor, and failing."""
+    polyfills = sys.modules.get("torch._dynamo.polyfills.pytree")
+    for name in "dict_flatten", "dict_unflatten":
+        if polyfill := getattr(polyfills, name, None):
+            polyfill.__torch_dynamo_can_constant_fold_through__ = False
+
+
+_unwrap_batched = _require("_C._functorch._unwrap_batched")
+_add_batch_dim = _require("_C._functorch._add_batch_dim")
+_innermost = _require("_C._functorch.peek_interpreter_stack")
+_VmapLevel = _require("_C._functorch.CVmapInterpreterPtr")
+_Without = _require("_C._ExcludeDispatchKeyGuard")
+_BATCHED = _require("_C.DispatchKeySet")(_require("_C.DispatchKey.FuncTorchBatched"))
+
+
+def vmap_kernel(op: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The ``FuncTorchBatched`` kernel for a rule ``(size, in_dims, *args) -> (out, out_dims)``.
+
+    ``torch.library.register_vmap`` makes the same, but treats the arguments as pytrees, which takes
+    a third of the host's time for per-example gradients.
+    """
+
+    def kernel(*args: Any) -> Any:
+        innermost = _innermost()  # A _VmapLevel points into it, and does not keep it alive.
+        level, size, is_mapped = innermost.level(), _VmapLevel(innermost).batchSize(), False
+
+        def unwrap(x: Any) -> tuple[Any, Any]:
+            nonlocal is_mapped
+            if isinstance(x, list):
+                pairs = [unwrap(member) for member in x]
+                return [value for value, _ in pairs], [dim for _, dim in pairs]
+            value, dim = _unwrap_batched(x, level) if isinstance(x, Tensor) else (x, None)
+            is_mapped |= dim is not None
+            return value, dim
+
+        def wrap(out: Any, dims: Any) -> Any:
+            if isinstance(out, Tensor):
+                return out if dims is None else _add_batch_dim(out, dims, level)
+            each = dims if isinstance(dims, (tuple, list)) else [dims] * len(out)
+            return type(out)([wrap(*pair) for pair in zip(out, each, strict=True)])
+
+        values, in_dims = unwrap([*args])
+        with _Without(_BATCHED):
+            if not is_mapped:
+                return op(*args)
+            out, out_dims = rule(size, in_dims, *values)
+        return wrap(out, out_dims)
+
+    return kernel
 
 
 # torch.func keeps a stack with a level for each running transform, and wraps a tensor once for

@@ -76,9 +76,6 @@ def primitive(
         with internals.below_autograd():
             return op(*args)
 
-    def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
-        return batch(info.batch_size, in_dims, *args)
-
     def constant(*args: Any) -> Any:
         with internals.below_autograd():
             return kernel(*args)
@@ -92,7 +89,7 @@ def primitive(
     if unfused:  # The older vmap, behind ``is_grads_batched``, loops over single-tensor operations.
         _LIBRARY.impl(qualified, unfused, "Batched")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+    _LIBRARY.impl(qualified, internals.vmap_kernel(op, batch), "FuncTorchBatched")
     return op
 
 

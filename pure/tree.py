@@ -43,6 +43,8 @@ def _adopt(cls: type, node: Any) -> None:
 def flatten(tree: Tree, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """The leaves, and the structure that ``unflatten`` puts them back into."""
     _adopt_torch_nodes()
+    if torch.compiler.is_compiling():
+        internals.trace_constant_dicts()
     return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
 
 

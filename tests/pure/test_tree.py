@@ -36,6 +36,14 @@ def test_compiles(make):
     assert total == 2 * sum(x.numel() for x in tree.leaves(value))
 
 
+@pytest.mark.transforms
+def test_compiles_on_a_dict_with_no_tensor():
+    def scaled(x):
+        return x * sum(tree.leaves(tree.map(lambda n: 2 * n, {"b": 1, "a": {"c": 2}})))
+
+    assert torch.compile(scaled, fullgraph=True, backend="eager")(torch.ones(())) == 6
+
+
 def test_dicts_match_by_key_and_keep_their_order():
     result = tree.map(lambda x, y: x - y, {"b": 5, "a": 3}, {"a": 1, "b": 2})
     assert list(result.items()) == [("b", 3), ("a", 2)]
