@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.pure import tree
+from puremoe.pure import internals, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig
 from puremoe.pure.gates import CosineGate, LinearGate
@@ -155,14 +155,17 @@ def _move(x: Tensor, order: Tensor | None, spec: P, name: str) -> Tensor:
             f"{name} has shape {list(x.shape)} and spec {spec}, but there are {len(order)} "
             "experts. Inside shard_map, pass specs."
         )
-    if n == 1:
-        moved = x.index_select(0, order.to(x.device, torch.int64))
-        return moved.pin_memory() if x.is_pinned() else moved
-    group, count = group_of(_check.caller, axes), len(x)
     order = order.to(x.device, torch.int64)
-    places = group.pick(order.argsort().view(n, count))
-    counts = (places[:, None] // count == torch.arange(n, device=x.device)).sum(0)
+    moved = x[order] if n == 1 else _across_ranks(x, order, axes)
+    is_offloaded = not internals.transforms_active() and x.is_pinned()
+    return moved.pin_memory() if is_offloaded else moved
+
+
+def _across_ranks(x: Tensor, order: Tensor, axes: tuple[str, ...]) -> Tensor:
+    group, count = group_of(_check.caller, axes), len(x)
+    places = group.pick(order.argsort().view(-1, count))
+    counts = (places[:, None] // count == torch.arange(group.size, device=x.device)).sum(0)
     arrived, _ = ragged_all_to_all(x[places.argsort()], counts, axes, capacity=count)
     # They arrive by sender, and each sender's in the order of their new places.
-    senders = group.pick(order.view(n, count)) // count
+    senders = group.pick(order.view(-1, count)) // count
     return arrived[senders.argsort(stable=True).argsort()]

@@ -21,6 +21,7 @@ from tests.ranks import on
 CONFIG = pm.MoEConfig(dim=4, hidden=4, num_experts=4, router=pm.TopK(2))
 LAYOUT = Parallel("ep", chunks=2)
 EAGER = [name for name in matrix.TRANSFORMS if "compile" not in name]
+CORE = "backward", "jvp", "jacrev", "vmap_of_grad", "second_order"
 each_exchange = pytest.mark.parametrize("slots", [None, 2], ids=["ragged", "even"])
 
 
@@ -45,8 +46,9 @@ def from_outside(world, transform, slots, layout=LAYOUT):
 
 
 @pytest.mark.transforms
-@each_exchange
-@pytest.mark.parametrize("transform", EAGER)
+@pytest.mark.parametrize(
+    ("transform", "slots"), [*((name, None) for name in EAGER), *((name, 2) for name in CORE)]
+)
 @on("gloo", ranks=2)
 def test_real_ranks_under_a_transform(world, transform, slots):
     from_outside(world, transform, slots)
@@ -54,7 +56,7 @@ def test_real_ranks_under_a_transform(world, transform, slots):
 
 @pytest.mark.transforms
 @each_exchange
-@pytest.mark.parametrize("transform", ["backward", "jvp", "vmap_of_grad", "second_order"])
+@pytest.mark.parametrize("transform", ["backward", "jvp"])
 @on("simulated")
 def test_simulated_ranks_under_a_transform(world, transform, slots):
     from_outside(world, transform, slots, Parallel("ep"))

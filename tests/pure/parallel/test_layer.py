@@ -1,12 +1,13 @@
 """The layer across ranks gives the outputs and gradients of a loop over tokens on one device."""
 
+import random
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import pytest
 import torch
-from torch.func import grad, vjp
+from torch.func import grad, vjp, vmap
 from torch.utils._pytree import tree_leaves, tree_map
 
 import puremoe as pm
@@ -86,15 +87,15 @@ def check_layout(world, name, slots):
 
 @pytest.mark.parametrize("slots", [None, 2])
 @pytest.mark.parametrize("name", LAYOUTS)
-@on("simulated", "gloo")
+@on("gloo")
 def test_every_layout_gives_the_output_and_gradients_of_one_device(world, name, slots):
     check_layout(world, name, slots)
 
 
 @pytest.mark.parametrize("slots", [None, 2])
 @pytest.mark.parametrize("name", ["experts", "weights gathered", "chunks", "two levels in chunks"])
-@on("nccl")
-def test_layouts_on_the_gpu(world, name, slots):
+@on("simulated", "nccl")
+def test_layouts_in_a_simulation_and_on_the_gpu(world, name, slots):
     check_layout(world, name, slots)
 
 
@@ -146,7 +147,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@on("simulated", "gloo")
+@on("gloo")
 def test_every_option_of_the_layer_carries_over(world, name):
     config = replace(CONFIG, **OPTIONS[name])
     params, x, dy = problem(world, config, 4, 3)
@@ -192,6 +193,33 @@ def test_ranks_with_unequal_tokens_that_all_go_to_rank_0(world, tokens):
         y, dx = y.split(tokens)[world.rank], dx.split(tokens)[world.rank]
         close(actual, (y, pm.to_local(grads, mesh, specs), dx))
         assert world.rank == 0 or not any(g.any() for g in tree_leaves(actual[1]["experts"]))
+
+
+@on("gloo")
+def test_random_layouts_on_ranks_with_random_numbers_of_tokens(world):
+    mesh, draw = world.mesh(a=2, b=2), random.Random(0)
+    for name in (
+        "experts",
+        "hidden and data",
+        "no token moves",
+        "two levels",
+        "two levels in chunks",
+    ):
+        tokens = [draw.choice([0, 0, 1, 2, 7]) for _ in range(4)]
+        config = replace(CONFIG, capacity=draw.choice([None, None, pm.Capacity(1.0)]))
+        layout = replace(LAYOUTS[name], chunks=draw.choice([1, 3]))
+        params, x, dy = problem(world, config, 2, sum(tokens))
+
+        def loss(params, x, dy, config=config, axis=None):
+            return (pm.moe(params, x, config, axis=axis)[0] * dy).sum()
+
+        each, specs = vmap(grad(loss, (0, 1)), (None, 0, 0), -1), pm.moe_specs(config, layout)
+        parts = list(zip(x.split(tokens, 1), dy.split(tokens, 1), strict=True))
+        alone = [each(params, *part) for part in parts]
+        summed = tree_map(lambda *shares: sum(shares), *[grads for grads, _ in alone])
+        expected = pm.to_local(summed, mesh, specs), alone[world.rank][1]
+        run = partial(each, pm.to_local(params, mesh, specs), *parts[world.rank], axis=layout)
+        torch.testing.assert_close(mesh.run(run, None), expected, msg=f"{name}, {tokens}")
 
 
 @on("gloo", ranks=2)
