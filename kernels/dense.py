@@ -1,9 +1,11 @@
-"""An ordinary product with a chosen result dtype."""
+"""An ordinary product with a chosen result dtype, and its gradients in differentiable torch."""
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast
+from puremoe.kernels.precision import cast, wide
+
+_BLOCK = 256
 
 
 def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -26,3 +28,36 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     else:
         product(cast(a, dtype), cast(b, dtype), out=result)
     return out
+
+
+def common_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """What a wide result's cotangent is rounded to: the operands' dtype, like every cotangent."""
+    return x.dtype if x.dtype == weight.dtype else wide(x.dtype, weight.dtype)
+
+
+def input_gradient(g: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    dx = cast(_tokens(g, weight.ndim - 2) @ cast(weight, g.dtype), dtype)
+    return dx if dx.ndim == g.ndim else dx.reshape(*g.shape[:-1], weight.shape[-1])
+
+
+def weight_gradient(g: Tensor, x: Tensor, keep: int, dtype: torch.dtype) -> Tensor:
+    """Summed over the tokens, and over all but the first ``keep`` batch axes."""
+    return cast(over_tokens(_tokens(g, keep), _tokens(cast(x, g.dtype), keep)), dtype)
+
+
+def over_tokens(a: Tensor, b: Tensor) -> Tensor:
+    """``a.mT @ b``, where the sum runs over tokens.
+
+    When cuBLAS 12 and 13 split a long sum, they can silently leave out its last partial block: with
+    65,537 tokens and 8 experts, the router's gradient would lose a token. So that block goes alone.
+    """
+    tokens = a.shape[-2]
+    if tokens < _BLOCK or tokens % _BLOCK == 0:
+        return a.mT @ b
+    sizes = [tokens - tokens % _BLOCK, tokens % _BLOCK]
+    (a, a_tail), (b, b_tail) = a.split(sizes, -2), b.split(sizes, -2)
+    return a.mT @ b + a_tail.mT @ b_tail
+
+
+def _tokens(x: Tensor, batch_axes: int) -> Tensor:
+    return x if x.ndim == batch_axes + 2 else x.flatten(batch_axes, -2)

@@ -1,7 +1,7 @@
 """What a layer is made of, and its parameters."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -19,8 +19,6 @@ from puremoe.pure.routing import Router
 
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
-
-_LINEAR = LinearGate()
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class MoEConfig:
     activation: str | Callable[[Tensor], Tensor] = "swiglu"
     capacity: Capacity | int | None = None
     _: KW_ONLY
-    gate: Gate = _LINEAR
+    gate: Gate = field(default_factory=LinearGate)
     expert_bias: bool = False
     weighting: str = "after"
     shared_hidden: int = 0
@@ -157,7 +155,7 @@ def init_moe(
             for i, (name, shape) in enumerate(shapes.items())
         }
 
-    init_gate = getattr(config.gate, "init", _LINEAR.init)
+    init_gate = getattr(config.gate, "init", LinearGate().init)
     params = {
         "router": init_gate(children[0], config.dim, config.gate_outputs, kind),
         "experts": draw(children[1], expert_shapes(config)),

@@ -1,8 +1,6 @@
 """Dispatch, the experts' two products and combine, as one primitive with one fused backward.
 
-``torch.func`` runs every backward pass as if it were to be differentiated again, so the fused
-backward is a primitive too. First derivatives then take one call each way. Forward mode and higher
-orders go through the unfused forms below, which are built from the closed set.
+Forward mode and higher orders go through the unfused forms, which are built from the closed set.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.activations import activate, activate_with_pullback
+from puremoe.pure.fused import spread, vjp_through
 from puremoe.pure.matmul import fold_batch, matmul_p, outer_p
 from puremoe.pure.permute import combine_p, gather_p, row_dot_p
 from puremoe.pure.primitive import Operation, primitive
@@ -80,7 +79,7 @@ def _batch(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
 
 def _batch_backward(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
     (*folded, keep, needs), at = fold_batch(size, in_dims, args, weights=(3, 4, 5))
-    return tuple(_backward_p(*folded, keep + 1, needs)), at
+    return tuple(backward_p(*folded, keep + 1, needs)), at
 
 
 def _forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
@@ -91,28 +90,7 @@ def _forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
 
 def _vjp(needs: Sequence[bool], cotangents: Sequence[Tensor], *saved: Any) -> list[Tensor | None]:
     own = saved[2].ndim - 3
-    return _spread(_backward_p(cotangents[0], *saved, own, needs[:5]), needs[:5])
-
-
-def _vjp_of_backward(
-    needs: Sequence[bool], cotangents: Sequence[Tensor | None], *args: Any
-) -> list[Tensor | None]:
-    *args, computed = args  # type: ignore[assignment]
-    given = iter(cotangents)
-    used = [was_computed and next(given) is not None for was_computed in computed]
-    varied = [i for i in range(6) if needs[i]]
-
-    def backward(*values: Tensor) -> list[Tensor]:
-        replaced = dict(zip(varied, values, strict=True))
-        return _unfused_backward(*(replaced.get(i, arg) for i, arg in enumerate(args)), used)
-
-    _, pullback, *_ = torch.func.vjp(backward, *(args[i] for i in varied))
-    return _spread(pullback([g for g in cotangents if g is not None]), needs[:6])
-
-
-def _spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(grads)
-    return [next(remaining) if need else None for need in needs]
+    return spread(backward_p(cotangents[0], *saved, own, needs[:5]), needs[:5])
 
 
 # Returns the output, and for the backward pass the pre-activations.
@@ -126,12 +104,12 @@ experts_p: Operation = primitive(
     unfused=_unfused,
 )
 
-_backward_p: Operation = primitive(
+backward_p: Operation = primitive(
     f"experts_backward(Tensor dy, {_OPERANDS}, Tensor pre, str activation, int keep, bool[] needs)"
     " -> Tensor[]",
     kernel=lambda dy, *args: backend.load("experts", dy.device).backward(dy, *args),
     fake=_fake_backward,
     batch=_batch_backward,
-    vjp=_vjp_of_backward,
+    vjp=vjp_through(_unfused_backward, 6),
     unfused=_unfused_backward,
 )

@@ -1,7 +1,6 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
 import sys
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -171,6 +170,13 @@ def _wrappings(x: Tensor) -> Iterator[Tensor]:
             yield x
         x = _unwrap(x)
     yield x
+
+
+def without_ended(x: Any) -> Any:
+    """``x`` without the wrappers of finished transforms. Torch sheds only one at a time."""
+    while isinstance(x, Tensor) and _is_wrapped(x) and _level_of(x) == _ENDED:
+        x = _unwrap(x)
+    return x
 
 
 def is_recorded(x: Tensor) -> bool:

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.activations import activate
+from puremoe.kernels.dense import over_tokens
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
 from puremoe.pure.experts import affine, experts_p
-from puremoe.pure.linear import linear, over_tokens
+from puremoe.pure.gates import LinearGate
+from puremoe.pure.linear import linear
 from puremoe.pure.parallel.layout import Parallel
 from puremoe.pure.parallel.ranks import Ranks
 from puremoe.pure.permute import combine_p, gather_p
+from puremoe.pure.plain import plain_p
 from puremoe.pure.routers.balanced import ExpertChoice, Soft
 from puremoe.pure.routers.scoring import Scoring, best
 from puremoe.pure.routers.top_k import TopK
@@ -64,26 +67,31 @@ def moe(
         params = ranks.varying(params)
     real = None if mask is None else mask.reshape(mask.numel())
     tokens = masked(as_matrix(x), real)
-    logits = config.gate(params["router"], tokens)
-    _check.floating("the gate's output", logits, (tokens.shape[0], config.gate_outputs))
-    logits, tokens = cast(logits, wide(logits.dtype)), autocast(tokens)
-    experts = params["experts"]
+    experts, chooser = params["experts"], config.router if router is None else router
+    exact, tokens = (
+        tokens,
+        autocast(tokens),
+    )  # The gate sees the tokens before autocast rounds them.
     if config.expert_fn is None:
         shapes = ranks.shapes() if ranks else expert_shapes(config)
         experts = _ready("experts", experts, shapes, tokens)
 
-    chooser = config.router if router is None else router
-    if isinstance(chooser, Soft):
+    if mask is None and bias is None and not ranks and _is_plain(config, chooser):
+        y, routing = _plain(params["router"], experts, exact, chooser, config)
+    elif isinstance(chooser, Soft):
         if bias is not None:
             raise _check.fail("bias steers choices, and Soft makes none; leave it out")
         length = x.shape[-2] if x.ndim > 1 else 1
+        logits = _logits(params["router"], exact, config)
         y, routing = _mix(experts, tokens, logits, config, real, length, ranks)
-    elif ranks:
-        routing, plan = _route(ranks.router(chooser), logits, config, real, bias, key)
-        y = ranks.apply(apply_experts, experts, tokens, routing.experts, plan, routing.weights)
     else:
+        logits = _logits(params["router"], exact, config)
+        chooser = ranks.router(chooser) if ranks else chooser
         routing, plan = _route(chooser, logits, config, real, bias, key)
-        y = apply_experts(experts, tokens, plan, routing.weights, config)
+        if ranks:
+            y = ranks.apply(apply_experts, experts, tokens, routing.experts, plan, routing.weights)
+        else:
+            y = apply_experts(experts, tokens, plan, routing.weights, config)
     if config.shared_hidden:
         shared = _ready("shared", params["shared"], shared_shapes(config), tokens)
         y = y + masked(_apply_shared(shared, tokens, config), real)
@@ -134,6 +142,45 @@ def _ready(group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
             ready[name] = autocast(value)
             _check.same_kind(f'params["{group}"]["{name}"]', ready[name], "x", x)
     return ready
+
+
+def _is_plain(config: MoEConfig, router: Any) -> bool:
+    """Whether ``plain_p`` covers this layer."""
+    return (
+        type(router) is TopK
+        and router.is_plain_softmax()
+        and type(config.gate) is LinearGate
+        and not (config.gate.bias or config.expert_bias or config.weighting == "before")
+        and isinstance(config.activation, str)
+        and config.capacity is None
+        and config.expert_fn is None
+    )
+
+
+def _plain(gate: Any, experts: Any, x: Tensor, router: Any, config: MoEConfig) -> tuple[Any, ...]:
+    _check.params('params["router"]', gate, {"weight": (config.num_experts, config.dim)}, x)
+    router.check(config.num_experts)
+    up, weight = experts["up"], gate["weight"]
+    if wide(weight.dtype) != wide(up.dtype):  # Only one of them is float64.
+        routing, plan = _route(router, _logits(gate, x, config), config, None, None, None)
+        return apply_experts(experts, cast(x, up.dtype), plan, routing.weights, config), routing
+    y, logits, probs, weights, chosen, kept, *_ = plain_p(
+        up,
+        experts["down"],
+        weight,
+        x,
+        router.k,
+        router.rescales(router.k),
+        config.activation,
+        False,
+    )
+    return y, Routing(chosen, weights, kept, logits, probs, kept[:, 0], logits)
+
+
+def _logits(gate: Any, x: Tensor, config: MoEConfig) -> Tensor:
+    logits = config.gate(gate, x)
+    _check.floating("the gate's output", logits, (x.shape[0], config.gate_outputs))
+    return cast(logits, wide(logits.dtype))
 
 
 def _route(

@@ -12,8 +12,6 @@ from puremoe.kernels import dense
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure.primitive import Operation, batch_at, primitive
 
-_BLOCK = 256
-
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """``x @ weight.mT``."""
@@ -25,20 +23,6 @@ def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _linear_p(x, weight, wide(x.dtype, weight.dtype))
 
 
-def over_tokens(a: Tensor, b: Tensor) -> Tensor:
-    """``a.mT @ b``, where the sum runs over tokens.
-
-    When cuBLAS 12 and 13 split a long sum, they can silently leave out its last partial block: with
-    65,537 tokens and 8 experts, the router's gradient would lose a token. So that block goes alone.
-    """
-    tokens = a.shape[-2]
-    if tokens < _BLOCK or tokens % _BLOCK == 0:
-        return a.mT @ b
-    sizes = [tokens - tokens % _BLOCK, tokens % _BLOCK]
-    (a, a_tail), (b, b_tail) = a.split(sizes, -2), b.split(sizes, -2)
-    return a.mT @ b + a_tail.mT @ b_tail
-
-
 def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
     x, weight, dtype = args
     if in_dims[1] is None:
@@ -48,15 +32,11 @@ def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor
 
 
 def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
-    # A wide result's cotangent is rounded to the operands' dtype, like every other cotangent.
-    dtype = x.dtype if x.dtype == weight.dtype else wide(x.dtype, weight.dtype)
-    g, dx, d_weight = _tokens(cast(g, dtype), weight), None, None
-    if needs[0]:
-        dx = cast(g @ cast(weight, dtype), x.dtype)
-        dx = dx if dx.ndim == x.ndim else dx.reshape(x.shape)
-    if needs[1]:
-        d_weight = cast(over_tokens(g, _tokens(cast(x, dtype), weight)), weight.dtype)
-    return [dx, d_weight]
+    g = cast(g, dense.common_dtype(x, weight))
+    return [
+        dense.input_gradient(g, weight, x.dtype) if needs[0] else None,
+        dense.weight_gradient(g, x, weight.ndim - 2, weight.dtype) if needs[1] else None,
+    ]
 
 
 def _jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,11 +44,6 @@ def _jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, dtype: torch.dtype)
     return reduce(
         add, [_linear_p(a, b, dtype) for a, b in pairs if a is not None and b is not None]
     )
-
-
-def _tokens(x: Tensor, weight: Tensor) -> Tensor:
-    """One matrix of tokens for each matrix of weights."""
-    return x if x.ndim == weight.ndim else x.flatten(weight.ndim - 2, -2)
 
 
 _linear_p: Operation = primitive(

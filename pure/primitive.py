@@ -66,9 +66,11 @@ def primitive(
         reverse = torch.is_grad_enabled()
         tensors = _tensors(args)
         recording = reverse and any(x.requires_grad for x in tensors)
+        if unfused and recording and not vjp:
+            return unfused(*args)
         # Looking for tangents is slow, and a recording node with a jvp rule needs no telling.
         dual = not (recording and jvp) and any(map(internals.has_tangent, tensors))
-        if unfused and ((recording and not vjp) or (dual and not jvp)):
+        if unfused and dual and not jvp:
             return unfused(*args)
         if recording or dual:
             with internals.allow_single_level():

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from puremoe.kernels.gpu.driver import TENSOR_MAP_BYTES
-from puremoe.kernels.gpu.program import Buffer, Descriptor, Step
+from puremoe.kernels.gpu.program import Buffer, Card, Descriptor, Step
 
 _TYPES = {
     torch.float16: "fp16",
@@ -34,6 +34,15 @@ class Map(NamedTuple):
     descriptor: Descriptor
     box: list[int]
     swizzle: int
+
+
+def fit(step: Step, card: Card) -> tuple[Any, list[Buffer | Map | int]]:
+    """``bind``, with fewer pipeline stages if they would not fit in shared memory."""
+    binary, params = bind(step, card.capability)
+    stages = step.options.get("num_stages", 1)
+    if binary.metadata.shared <= card.shared_bytes or stages == 1:
+        return binary, params
+    return fit(step._replace(options={**step.options, "num_stages": stages - 1}), card)
 
 
 def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | Map | int]]:

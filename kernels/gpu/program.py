@@ -17,6 +17,7 @@ from puremoe.kernels.gpu.launch import Kernel
 class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
+    shared_bytes: int  # The most that a block may have.
 
 
 class Buffer(NamedTuple):

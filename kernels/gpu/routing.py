@@ -1,6 +1,8 @@
 """Top-k and the plan's sort; the twins of ``reference.routing``."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,18 +26,56 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, ...]:
     if _warps(num_experts) < 1:  # Thousands of experts: torch's sort does not synchronise either.
         return reference.sort(experts, kept, num_experts, num_rows)
-    return (*_sort(experts.contiguous(), kept.contiguous(), count=num_experts, rows=num_rows),)
+    return (
+        *_sort_alone(experts.contiguous(), kept.contiguous(), count=num_experts, rows=num_rows),
+    )
+
+
+def route(logits: Tensor, k: int, normalize: bool) -> Sequence[Tensor]:
+    if _warps(logits.shape[-1]) < 1:
+        return reference.route(logits, k, normalize)
+    return _route(logits, k=k, normalize=normalize)
+
+
+def logits_gradient(*args: Any) -> Tensor:
+    *tensors, normalize, dtype = args
+    tensors = [x if x is None else x.contiguous() for x in tensors]
+    return _logits_gradient(*tensors, normalize=normalize, dtype=dtype)
+
+
+@program
+def _route(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
+    *leading, count = logits.shape
+    probs = p.empty(logits.shape, logits.dtype)
+    choices = [p.empty((*leading, k), dtype) for dtype in (logits.dtype, torch.int64, torch.bool)]
+    _for_each_token(p, "route", logits, logits, probs, *choices, k=k, flags=[normalize])
+    return [probs, *choices, *_sort(p, choices[1], choices[2], count, leading[-1] * k)]
+
+
+@program
+def _logits_gradient(p: Program, *given: Buffer, normalize: bool, dtype: torch.dtype) -> Buffer:
+    *_, probs, weights, _ = given
+    out = p.empty(probs.shape, dtype)
+    _for_each_token(p, "logits_gradient", out, *given, out, k=weights.shape[-1], flags=[normalize])
+    return out
 
 
 @program
 def _top_k(p: Program, scores: Buffer, k: int) -> Buffer:
-    *leading, count = scores.shape
-    chosen, tokens = p.empty((*leading, k), torch.int64), math.prod(leading)
-    p.cuda(_kernel("top_k", scores.dtype), cdiv(tokens, 8), 256, scores, chosen, tokens, count, k)
+    chosen = p.empty((*scores.shape[:-1], k), torch.int64)
+    _for_each_token(p, "top_k", scores, scores, chosen, k=k)
     return chosen
 
 
-@program
+def _for_each_token(
+    p: Program, name: str, like: Buffer, *buffers: Buffer, k: int, flags: Sequence[bool] = ()
+) -> None:
+    """``like [T, E]`` gives the sizes, and the type that the kernel is compiled for."""
+    kernel = Kernel("routing.cu", name, (f"VALUE={C_TYPES[like.dtype]}",))
+    tokens = math.prod(like.shape[:-1])
+    p.cuda(kernel, cdiv(tokens, 8), 256, *buffers, tokens, like.shape[-1], k, *flags)
+
+
 def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> list[Buffer]:
     *batch, tokens, choices = experts.shape
     warps = _warps(count)
@@ -46,17 +86,16 @@ def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> l
     counts = None
     if chunks > 1:
         counts = p.empty((grid[0], count), torch.int32)
-        p.cuda(_kernel("count_chunks"), *grid, queue, counts, shared_bytes=shared)
+        p.cuda(Kernel("sort.cu", "count_chunks"), *grid, queue, counts, shared_bytes=shared)
     shapes = experts.shape, (*batch, rows), (*batch, count + 1)
     plan = [p.empty(shape, torch.int32) for shape in shapes]
-    p.cuda(_kernel("place"), *grid, queue, counts, *plan, rows, shared_bytes=shared)
+    p.cuda(Kernel("sort.cu", "place"), *grid, queue, counts, *plan, rows, shared_bytes=shared)
     return plan
+
+
+_sort_alone = program(_sort)
 
 
 def _warps(num_experts: int) -> int:
     """Each warp counts in its own row of shared memory, and one more row holds the offsets."""
     return min(16, (_SHARED_WORDS - 1) // num_experts - 1)
-
-
-def _kernel(name: str, dtype: torch.dtype = torch.float32) -> Kernel:
-    return Kernel("routing.cu", name, (f"VALUE={C_TYPES[dtype]}",))

@@ -47,8 +47,9 @@ def _prepare(
 
 
 def card(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.multi_processor_count)
+    properties: Any = torch.cuda.get_device_properties(device)
+    sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return Card((properties.major, properties.minor), *sizes)
 
 
 class Runner:
@@ -105,7 +106,7 @@ class _Launch:
             function, params = launch.function(step.kernel, index), step.args
             threads, shared = step.options["threads"], step.options["shared"]
         else:
-            binary, params = binaries.bind(step, card.capability)
+            binary, params = binaries.fit(step, card)
             threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
             function = driver.load(binary.asm["cubin"], binary.name, shared, index)
         self.grid = function, step.blocks, threads, shared

@@ -59,3 +59,39 @@ def offsets(sizes: Tensor, num_rows: int) -> Tensor:
             "no size may be negative, nor their sum more than the rows"
         )
     return torch.where(fits, starts, -1).int().contiguous()
+
+
+def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, ...]:
+    """Softmax top-k with nothing dropped: ``probs, weights, experts, kept`` and the plan."""
+    chosen = top_k(logits, k)
+    kept = torch.ones_like(chosen, dtype=torch.bool)
+    plan = sort(chosen, kept, logits.shape[-1], logits.shape[-2] * k)
+    return *weigh(logits, chosen, normalize), chosen, kept, *plan
+
+
+def weigh(logits: Tensor, chosen: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
+    """The probabilities of all experts, and the weights of the chosen."""
+    probs = logits.softmax(-1)
+    return probs, logits.gather(-1, chosen).softmax(-1) if normalize else probs.gather(-1, chosen)
+
+
+def logits_gradient(
+    d_logits: Tensor | None,
+    d_probs: Tensor | None,
+    d_weights: Tensor,
+    probs: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    normalize: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """``d_logits`` plus the pull-back through ``weigh``, as ``dtype``. It is differentiable."""
+    pulls = d_weights * weights
+    pull = pulls.sum(-1, keepdim=True)
+    if normalize:
+        g = torch.zeros_like(probs).scatter(-1, chosen, pulls - weights * pull)
+    else:
+        g = (-pull * probs).scatter_add(-1, chosen, pulls)
+    if d_probs is not None:
+        g = g + probs * (d_probs - (d_probs * probs).sum(-1, keepdim=True))
+    return (g if d_logits is None else g + d_logits).to(dtype).contiguous()

@@ -72,13 +72,19 @@ class Scoring:
             return logits
         return logits.sigmoid() if self.score == "sigmoid" else logits.softmax(-1)
 
+    def rescales(self, k: int) -> bool:
+        """Whether the ``k`` weights are made to sum to 1."""
+        return self.score == "softmax_after" or (
+            k > 1 if self.normalize is None else bool(self.normalize)
+        )
+
     def route(self, logits: Tensor, experts: Tensor, mask: Tensor | None) -> Routing:
         """Weigh the chosen experts."""
         # In logarithms, rescaling is a softmax, which neither divides by zero nor underflows.
-        logs = F.logsigmoid(logits) if self.score == "sigmoid" else logits
+        # torch's own logsigmoid fails under nested vmaps on a GPU.
+        logs = -F.softplus(-logits, threshold=40) if self.score == "sigmoid" else logits
         probs = logs.softmax(-1)
-        normalize = experts.shape[-1] > 1 if self.normalize is None else self.normalize
-        if normalize or self.score == "softmax_after":
+        if self.rescales(experts.shape[-1]):
             weights = logs.gather(-1, experts).softmax(-1)
         elif self.score == "sigmoid":
             weights = logits.gather(-1, experts).sigmoid()

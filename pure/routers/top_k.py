@@ -75,6 +75,10 @@ class TopK(Scoring):
                 f"{self.keep_groups * num_experts // self.groups} experts, fewer than k={self.k}"
             )
 
+    def is_plain_softmax(self) -> bool:
+        extras = self.groups or self.noise or self.jitter or isinstance(self.scale, Tensor)
+        return not extras and self.scale == 1 and self.score != "sigmoid"
+
     def __call__(
         self,
         logits: Tensor,

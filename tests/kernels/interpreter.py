@@ -13,7 +13,7 @@ from puremoe.kernels.reference import permute
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(runner, "card", lambda device: Card((8, 0), 2))
+    monkeypatch.setattr(runner, "card", lambda device: Card((8, 0), 2, 0))
     monkeypatch.setattr(runner, "Runner", Interpreted)
     # The smallest tiles are the quickest here, and give small problems several of them.
     monkeypatch.setattr(tiling, "tile_rows", lambda *_: 16)

@@ -1,4 +1,4 @@
-"""Compile what the GPU backend would launch, with no GPU: `python -m tests.kernels.offline 90`.
+"""Compile what the GPU backend would launch, with no GPU: `python -m tests.kernels.offline 90 227`.
 
 The backend's own Python runs on CPU tensors, and each launch is replaced by a compilation.
 """
@@ -17,7 +17,7 @@ COMPILED = []
 
 def compiling_runner(program, given, results, device):
     for step in program.steps:
-        compile_step(step.kernel, program.card.capability, step)
+        compile_step(step.kernel, program.card, step)
 
     def blank(buffer):
         return torch.empty(buffer.shape, dtype=buffer.dtype)
@@ -25,12 +25,12 @@ def compiling_runner(program, given, results, device):
     return lambda *_: blank(results) if isinstance(results, Buffer) else [*map(blank, results)]
 
 
-def compile_step(kernel, capability, step=None):
+def compile_step(kernel, card, step=None):
     if isinstance(kernel, Kernel):
-        assert kernel.name.encode() in nvrtc.cubin(kernel.file, kernel.defines, capability)
+        assert kernel.name.encode() in nvrtc.cubin(kernel.file, kernel.defines, card.capability)
         COMPILED.append({"name": kernel.name, "shared": 0, "features": []})
         return
-    binary, _ = binaries.bind(step, capability)
+    binary, _ = binaries.fit(step, card)
     assert "atom." not in binary.asm["ptx"]
     features = [word for word in ("wgmma", "cp.async.bulk") if word in binary.asm["ptx"]]
     COMPILED.append({"name": binary.name, "shared": binary.metadata.shared, "features": features})
@@ -42,6 +42,8 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
     up = x.new_empty(4, hidden * (2 if "glu" in activation else 1), dim)
     chosen = routing.top_k(weights.new_empty(tokens, 4), 2)
     plan = routing.sort(chosen, chosen > 0, 4, 2 * tokens)
+    probs = routing.route(weights.new_empty(tokens, 4), 2, True)[0]
+    routing.logits_gradient(None, None, weights, probs, weights, chosen, True, dtype)
     operands = x, weights, up, up[..., 0] if biased else None, x.new_empty(4, dim, hidden), *plan
     y, pre = experts.forward(*operands, activation, True)
     experts.backward(y, *operands, pre, activation, 0, [True, True, True, biased, True])
@@ -55,8 +57,10 @@ def permutations(dtype, width):
 
 if __name__ == "__main__":
     capability = divmod(int(sys.argv[1]), 10)
-    runner.card, runner.Runner = lambda device: Card(capability, 2), compiling_runner
+    card = Card(capability, 2, int(sys.argv[2]) << 10)
+    runner.card, runner.Runner = lambda device: card, compiling_runner
     layer(torch.bfloat16, 4096, 256, 256)
+    layer(torch.bfloat16, 4096, 264, 328)
     layer(torch.bfloat16, 4096, 256, 2048)
     layer(torch.float16, 16, 7, 5, "gelu", biased=True)
     layer(torch.float32, 4096, 256, 256, "relu2")
@@ -66,5 +70,5 @@ if __name__ == "__main__":
         permutations(dtype, 32)
     rows = torch.empty(512, 256, dtype=torch.bfloat16)
     matmul.grouped_matmul(rows, rows[None, :256], torch.zeros(2, dtype=torch.int32))
-    compile_step(Kernel("random.cu", "philox"), capability)
+    compile_step(Kernel("random.cu", "philox"), card)
     print(json.dumps(COMPILED))

@@ -21,6 +21,7 @@ def layer(tokens, dim, hidden, dtype, **options):
         return pm.moe(params, x, config, router=router)[0].float().square().mean()
 
     grads, _ = grad(loss, (0, 1))(params, x)
+    vmap(grad(loss), (None, 0))(params, x)
     vmap(grad(lambda *args: loss(*args, pm.Replay(wild)), (0, 1)), (None, 0))(params, x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))

@@ -14,14 +14,14 @@ pytest.importorskip("cuda.bindings")
 from puremoe.kernels.gpu import nvrtc
 
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
-CUDA = {"top_k", "count_chunks", "place", "philox"}
+CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
 
 
 @pytest.mark.parametrize(("arch", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 has only 99.
 def test_the_layers_kernels_compile(arch, shared_kib):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.offline", str(arch)],
+        [sys.executable, "-m", "tests.kernels.offline", str(arch), str(shared_kib)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,

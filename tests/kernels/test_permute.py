@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import puremoe as pm
+from puremoe.kernels import backend
 from tests import oracle
 from tests.helpers import LAYOUTS, exact, output_and_gradients, poison_memory, randn
 
@@ -41,6 +42,19 @@ def test_non_finite_logits_give_distinct_experts_and_spare_their_neighbours(devi
     assert routing.experts[3, 0] == 5 != routing.experts[3, 1]
     for field, expected in zip(routing, clean, strict=True):
         assert torch.equal(field[[0, 5]], expected[[0, 5]])
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("experts", "k"), [(8, 2), (70, 40)])
+def test_the_fused_router_agrees_on_ties_and_non_finite_logits(experts, k, normalize, device):
+    logits = torch.randint(-3, 4, (9, experts)).float().to(device)
+    logits[1], logits[2], logits[3, 5], logits[4, 2:] = math.nan, -math.inf, math.inf, -math.inf
+    expected = pm.TopK(k, normalize=normalize)(logits)
+    probs, weights, chosen, kept, *plan = backend.load("routing", logits.device).route(
+        logits, k, normalize
+    )
+    actual = chosen, weights, kept, logits, probs, *plan
+    torch.testing.assert_close(actual, (*expected[:5], *pm.plan(expected)), equal_nan=True)
 
 
 @pytest.mark.parametrize(

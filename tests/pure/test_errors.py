@@ -31,14 +31,17 @@ VALUE_ERRORS = {
     "moe: x has width 48, but config.dim is 8": lambda: moe(x=torch.ones(3, 48)),
     "x is torch.int64; cast it to": lambda: moe(x=X.long()),
     '["up"] is torch.float32, but x is torch.float64; cast one': lambda: moe(x=X.double()),
-    '["weight"] is on cpu, but x is on meta; move one': lambda: moe(x=X.to("meta")),
+    '["up"] is on cpu, but x is on meta; move one': lambda: moe(x=X.to("meta")),
     'params["experts"]["down"] is missing': lambda: moe(experts(down=None)),
     'params["router"] is missing': lambda: moe({"experts": PARAMS["experts"]}),
     '["up_bias"] would be ignored': lambda: moe(experts(up_bias=torch.ones(4, 8))),
     '["up"] has shape [4, 8, 8], but must be [4, 4, 8]': lambda: moe(
         config=config(activation="relu")
     ),
-    "has shape [3, 4], but must be [3, 5]": lambda: moe(config=config(num_experts=5)),
+    "has shape [4, 8, 8], but must be [5, 8, 8]": lambda: moe(config=config(num_experts=5)),
+    "gate's output has shape [3, 8], but must be [3, 4]": lambda: moe(
+        config=config(gate=lambda _, x: x)
+    ),
     "mask is torch.float32, but must be torch.bool": lambda: moe(mask=torch.ones(3)),
     "mask has shape [4], but must be [3]": lambda: moe(mask=torch.ones(4, dtype=torch.bool)),
     "bias has shape [3], but must be [4]": lambda: moe(bias=torch.ones(3)),

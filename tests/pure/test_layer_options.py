@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 import puremoe as pm
 from tests import oracle
@@ -209,6 +210,29 @@ def test_autocast_lowers_the_experts_and_not_the_router(dtype, activation, devic
     )
     assert {g.dtype for g in actual[1:]} == {torch.float32}
     assert 1e-5 < max(relative_errors(actual, expected)) < 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("gate", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_plain_layer_equals_its_parts_in_mixed_dtypes(gate, autocast, device):
+    config, dtype = (
+        pm.MoEConfig(32, 16, 4, pm.TopK(2)),
+        torch.float32 if autocast else torch.bfloat16,
+    )
+    params, x = random_params(config, device, dtype), randn(2, 20, 32, device=device, dtype=dtype)
+    params["router"]["weight"] = params["router"]["weight"].to(gate)
+
+    def gradients(mask):
+        def loss(params, x):
+            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+                y, routing = pm.moe(params, x, config, mask=mask)
+            return y.float().square().mean() + pm.balance_loss(routing) + pm.z_loss(routing)
+
+        return tree_leaves(torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(params, x))
+
+    plain, parts = gradients(None), gradients(torch.ones(20, dtype=torch.bool, device=device))
+    assert [g.dtype for g in plain] == [g.dtype for g in parts]
+    assert max(relative_errors(plain, parts)) < torch.finfo(torch.bfloat16).eps
 
 
 def test_16_bit_logits_are_not_rounded_and_the_router_may_be_wider(device):

@@ -28,6 +28,54 @@ def test_layer(transform, backend):
 
 
 @each_transform
+def test_plain_layer_and_its_routing(transform, device):
+    check(transform, *plain(2, device))
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["vmap_of_grad", "second_order"])
+def test_plain_layer_that_does_not_normalise(transform, device):
+    check(transform, *plain(1, device))
+
+
+def plain(k, device):
+    """The layer that is one primitive. Every result that has a derivative is used."""
+    config = pm.MoEConfig(5, 3, 3, pm.TopK(k))
+
+    def fused(params, x):
+        y, routing = pm.moe(params, x, config)
+        return torch.cat([y, routing.logits, routing.probs, routing.weights], -1)
+
+    def loop(params, x):
+        logits = x @ params["router"]["weight"].T
+        best = logits.softmax(-1).topk(k).values
+        weights = best / best.sum(-1, keepdim=True) if k > 1 else best
+        return torch.cat([oracle.layer(params, x, k), logits, logits.softmax(-1), weights], -1)
+
+    return fused, loop, random_params(config, device), randn(4, 5, device=device)
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("part", [slice(0, 5), slice(8, 11)], ids=["output", "routing"])
+@pytest.mark.parametrize("leaf", ["weight", "up"])
+def test_plain_layer_with_one_parameter_and_one_result(leaf, part, device):
+    _, loop, params, x = plain(2, device)
+    config, group = pm.MoEConfig(5, 3, 3, pm.TopK(2)), "router" if leaf == "weight" else "experts"
+
+    def fused(params, x):
+        y, routing = pm.moe(params, x, config)
+        return routing.probs if part.start else y
+
+    def of_one(f):
+        return lambda p, x: f({**params, group: {**params[group], leaf: p}}, x) + p.sum()
+
+    for transform in "grad_of_each", "vmap_of_grad", "second_order":
+        check(
+            transform, of_one(fused), of_one(lambda *a: loop(*a)[:, part]), params[group][leaf], x
+        )
+
+
+@each_transform
 def test_masked_layer_that_drops(transform, device):
     config = pm.MoEConfig(4, 3, 3, pm.TopK(2), "gelu", capacity=2)
     mask = torch.tensor([[True, False, True], [True, True, True]], device=device)

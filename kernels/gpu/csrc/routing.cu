@@ -1,27 +1,27 @@
-// Top-k, and the stable counting sort that gives each assignment its row.
+// Top-k, its softmax weights and their gradient. A warp takes a token.
 #include "common.cuh"
 
 using T = VALUE;
+using Real = Wide<T>;
+
+__device__ inline int lane() { return threadIdx.x % 32; }
 
 struct Candidate {
-  Wide<T> score;
+  Real score;
   int expert;
   __device__ bool beats(Candidate other) const {
     return score > other.score || (score == other.score && expert < other.expert);
   }
 };
 
-// A warp to a token. Each round takes the best candidate that the last round's winner beats.
-extern "C" __global__ void top_k(const T* scores, i64* chosen, i64 tokens, i64 experts, i64 k) {
-  const i64 token = thread_index() / 32;
-  const int lane = threadIdx.x % 32;
-  if (token >= tokens) return;
-  const Wide<T> infinity = __int_as_float(0x7f800000);
+// Each round takes the best candidate that the last round's winner beats.
+__device__ void choose(const T* scores, int experts, int k, i64* chosen) {
+  const Real infinity = __int_as_float(0x7f800000);
   Candidate last{infinity, -1};
   for (int round = 0; round < k; ++round) {
-    Candidate best{-infinity, int(experts)};
-    for (int expert = lane; expert < int(experts); expert += 32) {
-      const Wide<T> score = scores[token * experts + expert];
+    Candidate best{-infinity, experts};
+    for (int expert = lane(); expert < experts; expert += 32) {
+      const Real score = scores[expert];
       const Candidate next{score == score ? score : -infinity, expert};
       if (last.beats(next) && next.beats(best)) best = next;
     }
@@ -30,121 +30,58 @@ extern "C" __global__ void top_k(const T* scores, i64* chosen, i64 tokens, i64 e
                             __shfl_xor_sync(ALL_LANES, best.expert, distance)};
       if (other.beats(best)) best = other;
     }
-    if (lane == 0) chosen[token * k + round] = best.expert;
+    if (lane() == 0) chosen[round] = best.expert;
     last = best;
   }
+  __syncwarp();
 }
 
-// Assignments queue choice by choice, then token by token. A block takes one chunk of a batch's
-// queue, and each of its warps one run of that chunk.
-struct Queue {
-  const i64* chosen;
-  const bool* kept;
-  i64 tokens, choices, experts, chunks, run;
-
-  __device__ i64 batch() const { return blockIdx.x / u32(chunks); }
-  __device__ int chunk() const { return blockIdx.x % u32(chunks); }
-  __device__ i64 size() const { return tokens * choices; }
-
-  // Calls visit(assignment, expert) on all 32 lanes together. The expert is -1 if the assignment
-  // is dropped or its id is out of range, and both are -1 past the end of the queue.
-  template <class Visit> __device__ void walk(Visit visit) const {
-    const i64 first = (i64(chunk()) * (blockDim.x / 32) + threadIdx.x / 32) * run;
-    for (i64 base = first; base < min(first + run, size()); base += 32) {
-      const u32 place = base + threadIdx.x % 32;
-      int assignment = -1, expert = -1;
-      if (place < size()) {
-        assignment = place % u32(tokens) * u32(choices) + place / u32(tokens);
-        const i64 at = batch() * size() + assignment, id = chosen[at];
-        if (kept[at] && id >= 0 && id < experts) expert = id;
-      }
-      visit(assignment, expert);
-    }
-  }
-
-  // Fills counts[warp][expert], in shared memory.
-  __device__ void count(int* counts) const {
-    for (int i = threadIdx.x; i < blockDim.x / 32 * experts; i += blockDim.x) counts[i] = 0;
-    __syncthreads();
-    int* mine = counts + threadIdx.x / 32 * experts;
-    walk([&](int, int expert) {
-      if (expert >= 0) atomicAdd(mine + expert, 1);
-    });
-    __syncthreads();
-  }
-};
-
-extern __shared__ int shared[];
-
-extern "C" __global__ void count_chunks(Queue queue, int* chunk_counts) {
-  queue.count(shared);
-  for (int expert = threadIdx.x; expert < queue.experts; expert += blockDim.x) {
-    int sum = 0;
-    for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += shared[warp * queue.experts + expert];
-    chunk_counts[blockIdx.x * queue.experts + expert] = sum;
-  }
+// The sum of term(i) for i below count, on every lane.
+template <class Term> __device__ Real warp_sum(int count, Term term) {
+  Real sum = 0;
+  for (int i = lane(); i < count; i += 32) sum += term(i);
+  for (int distance = 16; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  return sum;
 }
 
-// chunk_counts is not read when there is only one chunk.
-extern "C" __global__ void place(Queue queue, const int* chunk_counts, int* targets, int* sources,
-                                 int* offsets, i64 rows) {
-  const int experts = queue.experts, warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  int* cursors = shared;                   // [warps][experts]: the next place in each queue
-  int* starts = shared + warps * experts;  // [experts + 1]: each expert's first row
-  targets += queue.batch() * queue.size();
-  sources += queue.batch() * rows;
-  offsets += queue.batch() * (experts + 1);
+extern "C" __global__ void top_k(const T* scores, i64* chosen, i64 tokens, i64 experts, i64 k) {
+  const i64 token = thread_index() / 32;
+  if (token < tokens) choose(scores + token * experts, experts, k, chosen + token * k);
+}
 
-  queue.count(cursors);
-  for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) {
-    int before = 0, after = 0;
-    if (queue.chunks > 1) {
-#pragma unroll 8
-      for (int chunk = 0; chunk < queue.chunks; ++chunk) {
-        const int count = chunk_counts[(queue.batch() * queue.chunks + chunk) * experts + expert];
-        before += chunk < queue.chunk() ? count : 0;
-        after += chunk > queue.chunk() ? count : 0;
-      }
-    }
-    for (int warp = 0; warp < warps; ++warp) {
-      const int count = cursors[warp * experts + expert];
-      cursors[warp * experts + expert] = before;
-      before += count;
-    }
-    starts[expert + 1] = before + after;
+extern "C" __global__ void route(const T* logits, Real* probs, Real* weights, i64* chosen,
+                                 bool* kept, i64 tokens, i64 experts, i64 k, i64 normalize) {
+  const i64 token = thread_index() / 32;
+  if (token >= tokens) return;
+  logits += token * experts, probs += token * experts;
+  weights += token * k, chosen += token * k, kept += token * k;
+  choose(logits, experts, k, chosen);
+  const Real top = logits[chosen[0]];
+  const auto odds = [&](int expert) { return exp(Real(logits[expert]) - top); };
+  const Real all = warp_sum(experts, odds);
+  const Real total = normalize ? warp_sum(k, [&](int i) { return odds(chosen[i]); }) : all;
+  for (int expert = lane(); expert < experts; expert += 32) probs[expert] = odds(expert) / all;
+  for (int i = lane(); i < k; i += 32) weights[i] = odds(chosen[i]) / total, kept[i] = true;
+}
+
+// d_logits and d_probs may be null.
+extern "C" __global__ void logits_gradient(const Real* d_logits, const Real* d_probs,
+                                           const Real* d_weights, const Real* probs,
+                                           const Real* weights, const i64* chosen, T* out,
+                                           i64 tokens, i64 experts, i64 k, i64 normalize) {
+  const i64 token = thread_index() / 32, row = token * experts;
+  if (token >= tokens) return;
+  d_weights += token * k, weights += token * k, chosen += token * k, probs += row;
+  const Real pull = warp_sum(k, [&](int i) { return d_weights[i] * weights[i]; });
+  const Real push =
+      d_probs ? warp_sum(experts, [&](int e) { return d_probs[row + e] * probs[e]; }) : 0;
+  for (int expert = lane(); expert < experts; expert += 32) {
+    Real g = normalize ? 0 : -pull * probs[expert];
+    for (int i = 0; i < k; ++i)
+      if (chosen[i] == expert) g += weights[i] * (d_weights[i] - (normalize ? pull : 0));
+    if (d_probs) g += probs[expert] * (d_probs[row + expert] - push);
+    if (d_logits) g += d_logits[row + expert];
+    out[row + expert] = T(g);
   }
-  __syncthreads();
-
-  if (threadIdx.x < 32) {  // The totals become their running sum.
-    int carry = 0;
-    for (int base = 0; base < experts; base += 32) {
-      int sum = base + lane < experts ? starts[base + lane + 1] : 0;
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const int lower = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (lane >= distance) sum += lower;
-      }
-      if (base + lane < experts) starts[base + lane + 1] = carry + sum;
-      carry += __shfl_sync(ALL_LANES, sum, 31);
-    }
-    if (lane == 0) starts[0] = 0;
-  }
-  __syncthreads();
-
-  if (queue.chunk() == 0)
-    for (int i = threadIdx.x; i <= experts; i += blockDim.x) offsets[i] = min(i64(starts[i]), rows);
-  const i64 first_spare = starts[experts] + i64(queue.chunk()) * blockDim.x + threadIdx.x;
-  for (i64 row = first_spare; row < rows; row += queue.chunks * blockDim.x) sources[row] = -1;
-
-  int* mine = cursors + threadIdx.x / 32 * experts;
-  queue.walk([&](int assignment, int expert) {
-    const u32 peers = __match_any_sync(ALL_LANES, expert);
-    const int ahead = __popc(peers & ((1u << lane) - 1));
-    int row = expert >= 0 ? starts[expert] + mine[expert] + ahead : -1;
-    __syncwarp();
-    if (expert >= 0 && ahead == 0) mine[expert] += __popc(peers);
-    __syncwarp();
-    if (row >= rows) row = -1;
-    if (row >= 0) sources[row] = assignment;
-    if (assignment >= 0) targets[assignment] = row;
-  });
 }
