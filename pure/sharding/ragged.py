@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.communication import can_read
+from puremoe.kernels.process_groups import channel
 from puremoe.pure.primitive import Rule, batch_in_front, primitive
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
 from puremoe.pure.sharding.segments import starts_of, take_segments
+from puremoe.pure.sharding.transport import ProcessGroup
 from puremoe.pure.tree import Tree
 
 _WHO = "ragged_all_to_all"
@@ -44,21 +46,26 @@ def ragged_all_to_all(
     leaves = Leaves(_WHO, rows, group, "rows")
     height = _validate(leaves, counts, capacity)
     counts = counts.to(leaves.tensors[0].device, torch.int64)
-    table = _agreed_table(group, counts, height, capacity)
+    table, received = _agreed_table(group, counts, height, capacity)
 
     def exchange(group: Group, rows: Tensor) -> Tensor:
         return start_ragged(group, rows, table, capacity, hierarchical, False)()
 
     arrived = leaves.send(exchange, leaves.tensors, leading=1, small=_SMALL_ROW_BYTES)
-    return leaves.rebuild(arrived), group.pick(table.T)
+    return leaves.rebuild(arrived), received
 
 
-def _agreed_table(group: Group, counts: Tensor, height: int, capacity: int | None) -> Tensor:
-    """Every rank learns all the counts ``[n, n]``, so bad ones stop all ranks and hang none."""
+def _agreed_table(
+    group: Group, counts: Tensor, height: int, capacity: int | None
+) -> tuple[Tensor, Tensor]:
+    """All the counts ``[n, n]``, so bad ones stop all ranks and hang none; and ours ``[n]``."""
     if capacity is None:
         capacity = group.size * height if torch.compiler.is_compiling() else _UNLIMITED
     report = torch.cat([counts, counts.new_full((1,), height), counts.new_full((1,), capacity)])
-    return _checked(group.labelled(f"counts in {_WHO}").stack(report))
+    if isinstance(group, ProcessGroup):  # One operation for three: the rows wait for the host.
+        return _agreed(report, group.address)
+    table = _checked(group.stack(report))
+    return table, group.pick(table.T)
 
 
 def start_ragged(
@@ -83,7 +90,7 @@ def start_ragged(
         lengths = grid.reshape(-1, stage.size)
         starts = starts_of(lengths.flatten()).view(lengths.shape)
         rows = take_segments(rows, starts.T.flatten(), lengths.T.flatten(), rows.shape[0])
-        totals = _agreed_table(stage, lengths.sum(0), rows.shape[0], None if dim else capacity)
+        totals, _ = _agreed_table(stage, lengths.sum(0), rows.shape[0], None if dim else capacity)
         if dim:
             rows, grid = stage.ragged(rows, totals, None), stage.exchange(lengths.T)
     return start(stage, rows, stage.readable(totals), capacity, overlap=overlap)
@@ -133,6 +140,25 @@ def _check_table(reports: Tensor) -> Tensor:
     return reports[..., :-2].clone(memory_format=torch.contiguous_format)
 
 
+def _agree(report: Tensor, address: str) -> tuple[Tensor, Tensor]:
+    ranks = channel(address)
+    # On gloo an all-to-all of copies takes less time than an all-gather.
+    reports = ranks.exchange(report.expand(ranks.size, *report.shape), f"counts in {_WHO}")
+    table = _check_table(reports.movedim(0, -2))
+    return table, table[..., ranks.index].clone(memory_format=torch.contiguous_format)
+
+
+def _fake_agree(report: Tensor, address: str) -> tuple[Tensor, Tensor]:
+    *batch, n = *report.shape[:-1], report.shape[-1] - 2
+    return report.new_empty(*batch, n, n), report.new_empty(*batch, n)
+
+
+_agreed: Rule = primitive(
+    "ragged_agree(Tensor report, str address) -> (Tensor, Tensor)",
+    kernel=_agree,
+    fake=_fake_agree,
+    batch=batch_in_front(lambda: _agreed),
+)
 _checked: Rule = primitive(
     "ragged_counts(Tensor reports) -> Tensor",
     kernel=_check_table,

@@ -201,3 +201,20 @@ def test_the_manual_runs():
     for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(example, names)
     assert names["grads"]["up"].shape == names["params"]["up"].shape == (8, 32)
+
+
+@on("simulated", "gloo")
+def test_a_shard_has_a_piece_of_each_part(world):
+    mesh, spec = world.mesh(a=2, b=2), pm.P("a", parts={0: 2})
+
+    def mapped(f, out_specs=spec):
+        return pm.shard_map(f, mesh, in_specs=spec, out_specs=out_specs)
+
+    assert mapped(lambda x: x, pm.P("a"))(torch.arange(8)).tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
+    assert mapped(lambda x: x)(torch.arange(8)).tolist() == list(range(8))
+    with pytest.raises(ValueError, match="each of the 2 parts of x has 3 rows, which mesh axis"):
+        mapped(lambda x: x)(torch.arange(6))
+    with pytest.raises(ValueError, match=r'P\("a", parts=\{0: 2\}\), and reshard cannot follow'):
+        mapped(lambda x: pm.reshard(x, spec, pm.P("a")))(torch.arange(8))
+    with pytest.raises(ValueError, match="give a positive count for a dimension here"):
+        pm.P("a", parts={1: 2})
