@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 import puremoe as pm
-from puremoe import helloworld
+from puremoe import helloworld, launch
 from puremoe.kernels import backend
 from puremoe.lm import text, train
 from puremoe.lm.model import ROUTERS, Model
@@ -32,6 +33,7 @@ _HELD_OUT_WINDOWS = 256
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    launch.choose_gpu()
     args = _parser().parse_args(argv)
     try:
         args.run(args)
@@ -61,6 +63,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--remat", action="store_true", help="recompute each block in the backward pass")
     add("--microbatches", type=_positive, default=1, help="cut each step into this many parts")
+    add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--checkpoint-every", type=_positive, default=100, metavar="STEPS", help="(100)")
+    add("--stop-at", type=_positive, metavar="STEP", help="end early, on the schedule of --steps")
+    add(
+        "--expert-ranks",
+        type=_positive,
+        metavar="N",
+        help="under torchrun, the ranks that divide the experts (as many as can)",
+    )
     add("--report", type=Path, metavar="FILE", help="write the results as JSON")
 
     hello = commands.add_parser(
@@ -69,6 +80,10 @@ def _parser() -> argparse.ArgumentParser:
     hello.set_defaults(run=_helloworld)
     for field in fields(helloworld.Settings):
         options: dict[str, Any] = {"type": _positive if field.type is int else field.type}
+        if field.name == "num_local_experts":
+            options["type"] = int
+        if field.type is bool:
+            options = {"action": "store_true"}
         if field.name == "dtype":
             options["choices"] = "float64", "float32", "float16", "bfloat16"
         hello.add_argument(
@@ -110,7 +125,8 @@ def _info(_: argparse.Namespace) -> None:
 def _helloworld(args: argparse.Namespace) -> None:
     settings = helloworld.Settings(*(getattr(args, f.name) for f in fields(helloworld.Settings)))
     for step, (loss, seconds) in enumerate(helloworld.run(settings, args.device)):
-        print(f"step {step}: loss = {loss:.7f}, time = {1e3 * seconds:.2f} ms", flush=True)
+        if launch.is_first():
+            print(f"step {step}: loss = {loss:.7f}, time = {1e3 * seconds:.2f} ms", flush=True)
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -119,14 +135,34 @@ def _train(args: argparse.Namespace) -> None:
     batch, context = int(size.pop("batch")), int(size.pop("context"))
     model = Model(**size, router=args.router, remat=args.remat)  # type: ignore[arg-type]
     lr = 0.75 / model.dim if args.lr is None else args.lr
-    recipe = train.Recipe(args.steps, batch, context, lr, args.seed, args.microbatches)
+    recipe = train.Recipe(
+        args.steps,
+        batch,
+        context,
+        lr,
+        args.seed,
+        args.microbatches,
+        args.checkpoint,
+        args.checkpoint_every,
+        args.stop_at,
+    )
     if args.report and (args.report.is_dir() or not os.access(args.report.parent, os.W_OK)):
         raise ValueError(f"--report {args.report} cannot be written; name a file in a folder")
     data, held_out = text.split(text.read(args.text).to(args.device), context)
     kernels = backend.name(args.device)
-    print(f"Training on {len(data):,} bytes, on {args.device} with the {kernels} backend")
+    ranks = launch.ranks()
+    ep = args.expert_ranks or math.gcd(ranks, model.experts)
+    if ranks % ep or model.experts % ep:
+        raise ValueError(
+            f"--expert-ranks {ep} must divide {ranks} ranks and {model.experts} experts"
+        )
+    if launch.is_first():
+        where = f"{ranks // ep} x {ep} (data x expert) ranks of " * (ranks > 1) + str(args.device)
+        print(f"Training on {len(data):,} bytes, on {where} with the {kernels} backend")
 
-    trained = train.fit(model, recipe, data)
+    trained = train.fit(model, recipe, data, launch.mesh(args.device, dp=ranks // ep, ep=ep))
+    if not launch.is_first():
+        return
     windows = text.spaced_windows(held_out, _HELD_OUT_WINDOWS, context)
     bits, loads = train.evaluate(trained, model, windows, batch)
     report: dict[str, Any] = {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import puremoe as pm
+from puremoe import launch
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,47 @@ class Settings:
     num_tokens: int = 1024
     capacity_factor: float = 1.0
     num_steps: int = 100
+    parallel_type: str = "adaptive:1"
+    a2a_ffn_overlap_degree: int = 1
+    use_2dh: bool = False
+
+
+def arrange(settings: Settings, ranks: int, hosts: int) -> tuple[int, dict[str, int], pm.Parallel]:
+    """The number of experts, and the mesh and layout that the flags stand for."""
+    local, way = settings.num_local_experts, settings.parallel_type
+    sharers = max(-local, 1)
+    if local == 0 or ranks % sharers:
+        raise ValueError(
+            f"--num_local_experts is {local}; give the experts on each rank or, negated, the ranks "
+            f"that share an expert, which must divide the {ranks} that there are"
+        )
+    ways = {f"adaptive:{r}": r for r in range(sharers + 1) if r == 0 or sharers % r == 0}
+    ways |= {"data": 1, "auto": 1, "model": sharers}
+    if way not in ways:
+        raise ValueError(f"--parallel_type is {way!r}; use one of {', '.join(ways)}")
+    owners, copies = ranks // sharers, max(ways[way], 1)
+    hosts = math.gcd(hosts, owners)
+    sizes = {"host": hosts, "gpu": owners // hosts, "copy": copies, "run": sharers // copies}
+    layout = pm.Parallel(
+        ("host", "gpu"),
+        hidden=("copy", "run"),
+        gather="run" if ways[way] else tuple(sizes),
+        chunks=settings.a2a_ffn_overlap_degree,
+        hierarchical=settings.use_2dh,
+    )
+    return owners * max(local, 1), sizes, layout
 
 
 def run(settings: Settings, device: torch.device) -> Iterator[tuple[float, float]]:
-    """Each step's loss, before its update, and its seconds."""
+    """Each step's loss, before its update, and its seconds. All ranks have the same tokens."""
+    experts, sizes, layout = arrange(settings, launch.ranks(), launch.hosts())
+    mesh = launch.mesh(device, **sizes)
     dtype, factor = getattr(torch, settings.dtype), settings.capacity_factor
     config = pm.MoEConfig(
         settings.model_dim,
         settings.hidden_size,
-        settings.num_local_experts,
-        pm.TopK(min(settings.top, settings.num_local_experts)),
+        experts,
+        pm.TopK(min(settings.top, experts)),
         "relu",
         pm.Capacity(abs(factor), per_choice=True, minimum=0) if factor else None,
         expert_bias=True,
@@ -44,13 +76,35 @@ def run(settings: Settings, device: torch.device) -> Iterator[tuple[float, float
     x = torch.randn(shape, generator=_seeded(0), dtype=torch.float32).to(device, dtype)
 
     def loss(params: Any) -> Tensor:
-        return -pm.moe(params, x, config)[0].sum(-1).log_softmax(-1)[:, 0].mean()
+        y, _ = pm.moe(params, x, config, axis=layout if mesh else None)
+        return -y.sum(-1).log_softmax(-1)[:, 0].mean()
+
+    def on_each_rank(params: Any) -> tuple[Tensor, Any]:
+        # The example sums the ranks' gradients for an expert, but averages them for the gate.
+        value, grads = pm.value_and_grad(loss)(params)
+        return pm.pmean(value, layout.axes), {
+            **grads,
+            "router": {"weight": grads["router"]["weight"] / mesh.size},
+        }
+
+    gradients: Any = pm.value_and_grad(loss)
+    if mesh:
+        specs = pm.moe_specs(config, layout)
+        params = pm.to_local(params, mesh, specs)
+        gradients = pm.shard_map(
+            on_each_rank,
+            mesh,
+            in_specs=(specs,),
+            out_specs=(pm.P(), specs),
+            local=True,
+            check_replicated=False,
+        )
 
     sgd = pm.sgd(1e-5, state_dtype=dtype)  # The example rounds each update into the parameters.
     state = sgd.init(params)
     for _ in range(settings.num_steps):
         start = time.perf_counter()
-        value, grads = pm.value_and_grad(loss)(params)
+        value, grads = gradients(params)
         params, state = sgd.step(params, grads, state, donate=True)
         yield float(value), time.perf_counter() - start
 

@@ -36,6 +36,7 @@ class Model:
     router: str = "top-k"
     remat: bool = False
     moe: Callable[..., tuple[Tensor, pm.Routing]] = pm.moe
+    axis: pm.Parallel | None = None
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.heads):
@@ -74,10 +75,28 @@ def init(key: Tensor, model: Model) -> tuple[Params, list[Params]]:
     return {"embed": embedding, "blocks": blocks, "head": matrix(head, 256, 0.1)}, memory
 
 
+def specs(model: Model) -> Params:
+    """How the parameters lie on a mesh: only the experts are divided."""
+    layer = pm.moe_specs(model.config(training=True), model.axis) if model.axis else pm.P()
+    block = {"qkv": pm.P(), "out": pm.P(), "moe": layer}
+    return {"embed": pm.P(), "blocks": [block] * model.layers, "head": pm.P()}
+
+
+def _varying(params: Params, axes: tuple[str, ...]) -> Params:
+    """Pass the replicated parameters through ``pvary``, as ``moe`` does with its own."""
+    blocks = params["blocks"]
+    dense = {**params, "blocks": [{**block, "moe": None} for block in blocks]}
+    dense = pm.pvary(dense, axes)
+    pairs = zip(dense["blocks"], blocks, strict=True)
+    return {**dense, "blocks": [{**new, "moe": old["moe"]} for new, old in pairs]}
+
+
 def apply(
     params: Params, memory: list[Params], tokens: Tensor, model: Model, key: Tensor | None = None
 ) -> tuple[Tensor, list[pm.Routing]]:
     """Next-byte logits for ``tokens [B, S]``, and each block's routing. A key means training."""
+    if model.axis:
+        params = _varying(params, model.axis.axes)
     x, routings = F.embedding(tokens, params["embed"]), []
     turns = _turns(tokens.shape[-1], model.dim // model.heads, tokens.device)
     keys = [None] * model.layers if key is None else pm.split(key, model.layers)
@@ -109,7 +128,7 @@ def _block(
     x = x + F.linear(mixed.transpose(-2, -3).flatten(-2), params["out"])
 
     normed, config = _norm(x), model.config(training=key is not None)
-    options: dict[str, Any] = {"key": key}
+    options: dict[str, Any] = {"key": key, **({"axis": model.axis} if model.axis else {})}
     if model.router == "biased":
         options["bias"] = memory["bias"]
     elif model.router == "hash":

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +14,11 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 import puremoe as pm
+from puremoe import launch
 from puremoe.lm import text
-from puremoe.lm.model import Model, Params, apply, init
+from puremoe.lm.model import Model, Params, apply, init, specs
 
+LAYOUT = pm.Parallel("ep", data="dp")
 _WARM_STEPS = 3  # These compile kernels, and so are left out of the speed.
 
 
@@ -26,6 +30,9 @@ class Recipe:
     lr: float
     seed: int = 0
     microbatches: int = 1
+    checkpoint: Path | None = None
+    checkpoint_every: int = 100
+    stop_at: int | None = None
 
 
 class Trained(NamedTuple):
@@ -40,24 +47,27 @@ def loss(
     """The training loss; and beside it the bits for each byte, and the routings."""
     with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda, cache_enabled=False):
         logits, routings = apply(params, memory, windows[:, :-1], model, key)
-    nats = total = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    nats = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    nats = total = pm.pmean(nats, model.axis.axes) if model.axis else nats
     if model.router != "biased":
-        total = nats + 0.02 * torch.stack([pm.balance_loss(routing) for routing in routings]).mean()
+        imbalances = [pm.balance_loss(routing, axis=model.axis) for routing in routings]
+        total = nats + 0.02 * torch.stack(imbalances).mean()
     return total, (nats / math.log(2), routings)
 
 
-def make_step(model: Model, recipe: Recipe, optimizer: pm.Optimizer) -> Callable[..., Any]:
+def make_step(model: Model, recipe: Recipe, optimizer: Any) -> Callable[..., Any]:
     """``(params, state, memory, windows, key) -> (params, state, memory, bits)``."""
 
     def gradients(params: Params, memory: list[Params], windows: Tensor, key: Tensor) -> Any:
         # Micro-batches are given one key, and their bytes set them apart.
-        key = pm.fold_in(key, windows.sum())
+        mark = pm.psum(windows.sum(), model.axis.axes) if model.axis else windows.sum()
+        key = pm.fold_in(key, mark)
         (_, (bits, routings)), grads = pm.value_and_grad(loss, has_aux=True)(
             params, memory, windows, key, model
         )
         if model.router == "biased":
             memory = [
-                {**old, "bias": pm.update_bias(old["bias"], routing)}
+                {**old, "bias": pm.update_bias(old["bias"], routing, axis=model.axis)}
                 for old, routing in zip(memory, routings, strict=True)
             ]
         return grads, [block["bias"] for block in memory], bits
@@ -75,27 +85,84 @@ def make_step(model: Model, recipe: Recipe, optimizer: pm.Optimizer) -> Callable
     return step
 
 
-def fit(model: Model, recipe: Recipe, data: Tensor) -> Trained:
-    """Train on the bytes ``data``, on their device."""
+def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained:
+    """Train on the bytes ``data``, on their device. A mesh has the axes of ``LAYOUT``.
+
+    Each step's batch is the same on any mesh, so a run can be resumed on another.
+    """
     init_key, data_key, noise_key = pm.split(pm.key(recipe.seed, device=data.device), 3)
     params, memory = init(init_key, model)
     schedule = pm.cosine_schedule(
         recipe.lr, total_steps=recipe.steps, warmup_steps=recipe.steps // 10
     )
     optimizer = pm.adamw(schedule, b2=0.95, max_grad_norm=1.0)
-    state, step = optimizer.init(params), make_step(model, recipe, optimizer)
-    step = pm.cuda_graph(step, donate=(0, 1))
+    if mesh is None:
+        run, layout = (params, optimizer.init(params), memory), None
+        step = pm.cuda_graph(make_step(model, recipe, optimizer), donate=(0, 1))
+    else:
+        spread = replace(model, axis=LAYOUT)
+        run, layout, step = _spread(spread, recipe, optimizer, mesh, params, memory)
+    del params  # On a mesh, these were the whole values.
 
-    timed_from = _WARM_STEPS if recipe.steps > _WARM_STEPS else 0
-    for i in (bar := tqdm(range(recipe.steps), unit="step")):
+    first, last = 0, min(recipe.stop_at or recipe.steps, recipe.steps)
+    where = {"mesh": mesh, "specs": None if mesh is None else {"model": None, "run": layout}}
+    # Shapes alone would not tell these apart.
+    kind = f"--router {model.router} --heads {model.heads} --top-k {model.top_k}"
+    if recipe.checkpoint and (recipe.checkpoint / "manifest.json").exists():
+        saved = pm.load(recipe.checkpoint, like={"model": kind, "run": run}, **where)
+        if saved["model"] != kind:
+            raise ValueError(f"{recipe.checkpoint} was trained with {saved['model']}, not {kind}")
+        run = saved.pop("run")
+        first = int(run[1].count)
+
+    timed_from = first + (_WARM_STEPS if last - first > _WARM_STEPS else 0)
+    start = _now(data.device)
+    bar = tqdm(
+        range(first, last),
+        initial=first,
+        total=recipe.steps,
+        unit="step",
+        disable=not launch.is_first(),
+    )
+    for i in bar:
         if i == timed_from:
             start = _now(data.device)
         windows = text.random_windows(pm.fold_in(data_key, i), data, recipe.batch, recipe.context)
-        params, state, memory, bits = step(params, state, memory, windows, pm.fold_in(noise_key, i))
+        params, state, memory, bits = step(*run, windows, pm.fold_in(noise_key, i))
+        run = params, state, memory
         if i % 10 == 0:  # Reading the loss stalls a GPU.
             bar.set_postfix(bits_per_byte=f"{bits:.3f}", refresh=False)
-    tokens = (recipe.steps - timed_from) * recipe.batch * recipe.context
-    return Trained(params, memory, tokens / (_now(data.device) - start))
+        if recipe.checkpoint and (i + 1 == last or (i + 1) % recipe.checkpoint_every == 0):
+            pm.save(recipe.checkpoint, {"model": kind, "run": run}, **where)
+    tokens = max(last - timed_from, 0) * recipe.batch * recipe.context
+    speed = tokens / (_now(data.device) - start) if tokens else 0.0
+    whole = run[0] if mesh is None else pm.to_whole(run[0], mesh, specs(spread))
+    return Trained(whole, run[2], speed)
+
+
+def _spread(
+    model: Model, recipe: Recipe, optimizer: pm.Optimizer, mesh: Any, params: Params, memory: Any
+) -> tuple[Any, Any, Callable[..., Any]]:
+    """This rank's ``(params, state, memory)``, their specs, and the step on them."""
+    if recipe.batch % (mesh.size * recipe.microbatches):
+        raise ValueError(
+            f"--batch {recipe.batch} must be a multiple of {mesh.size} ranks times "
+            f"--microbatches {recipe.microbatches}"
+        )
+    own = specs(model)
+    params = pm.to_local(params, mesh, own)
+    adam = pm.shard_optimizer(optimizer, params, mesh, own, axis=LAYOUT.axes, sum_over=())
+    layout, inner = (own, adam.state_specs, pm.P()), make_step(model, recipe, adam)
+
+    def step(params: Params, state: Any, memory: Any, windows: Tensor, key: Tensor) -> Any:
+        # A part of each micro-batch, so that they hold the same windows as on one device.
+        mine = pm.shard(windows.unflatten(0, (recipe.microbatches, -1)), LAYOUT.axes, dim=1)
+        return inner(params, state, memory, mine.flatten(0, 1), key)
+
+    mapped = partial(pm.shard_map, mesh=mesh, local=True, check_replicated=False)
+    state = mapped(adam.init, in_specs=(own,), out_specs=adam.state_specs)(params)
+    step = mapped(step, in_specs=(*layout, pm.P(), pm.P()), out_specs=(*layout, pm.P()))
+    return (params, state, memory), layout, step
 
 
 @torch.no_grad()
