@@ -47,6 +47,7 @@ def problem(tokens, dim, hidden, dtype=torch.bfloat16, **options):
         (2000, 592, 1104, torch.float16, 1e-3),
         (1500, 264, 328, torch.bfloat16, 8e-3),
         (1500, 301, 277, torch.bfloat16, 8e-3),
+        (290, 328, 264, torch.bfloat16, 8e-3),
         (100, 1024, 1024, torch.bfloat16, 8e-3),
         (1500, 320, 288, torch.float32, 2e-6),
     ],
