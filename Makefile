@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard kernels/cpu/csrc/*) kernels/gpu/csrc/adam.cuh
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-slow lint sanitize
 
 demo: $(VENV)/installed
 	$(BIN)/python -m puremoe train
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(PYTEST) -m 'not slow or gpu'
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m 'slow and not gpu'
 
 lint: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet ruff mypy import-linter

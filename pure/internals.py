@@ -19,7 +19,7 @@ def _require(path: str) -> Any:
     except AttributeError:
         raise ImportError(
             f"puremoe needs torch.{path}, which torch {torch.__version__} does not have. "
-            "Install a torch from 2.11 to 2.16, or a newer puremoe."
+            "Install a torch from 2.11 to 2.14, or a newer puremoe."
         ) from None
 
 

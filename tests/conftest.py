@@ -6,11 +6,24 @@ from tests.backends import backend  # noqa: F401
 torch.set_num_threads(1)  # The tests run in parallel, a process to a core.
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no GPU"))
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            if is_a_slow_cell(item):
+                item.add_marker(pytest.mark.slow)
+        elif not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def is_a_slow_cell(item):
+    """The transform matrix in Triton's interpreter, and compiled for all but the layer itself."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    transform = str(params.get("transform", ""))
+    if params.get("backend") == "interpreted":
+        return transform not in ("", "backward")
+    return transform.startswith("compile") and item.originalname != "test_layer"
 
 
 @pytest.fixture(autouse=True)

@@ -130,6 +130,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.slow
 def test_two_hosts_train_together(hosts, tmp_path):
     env = {
         **os.environ,

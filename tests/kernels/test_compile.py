@@ -18,6 +18,7 @@ CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 has only 99.
 def test_the_layers_kernels_compile(arch, shared_kib):
     result = subprocess.run(

@@ -130,6 +130,7 @@ def test_second_order_with_a_frozen_parameter(frozen):
 
 
 @pytest.mark.transforms
+@pytest.mark.slow
 def test_inductor_with_changing_token_counts(device):
     params = random_params(CONFIG, device)
     gradient = matrix.compiled(grad(matrix.scalar(layer), (0, 1)), backend="inductor")

@@ -66,6 +66,7 @@ def bits(tmp_path):
 @pytest.mark.parametrize(
     "flags", [("--router=noisy", "--microbatches=2"), ("--router=biased", "--remat")], ids=" ".join
 )
+@pytest.mark.slow
 def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, flags):
     cli.main(training(tmp_path, *flags, "--device=cpu"))
     unbroken = bits(tmp_path)
@@ -79,6 +80,7 @@ def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, 
         cli.main([*words, "--device=cpu", "--top-k=1"])
 
 
+@pytest.mark.slow
 def test_torchrun_trains(tmp_path, device):
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
