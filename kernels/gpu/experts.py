@@ -92,7 +92,7 @@ def _forward(
     targets, sources, offsets = plan
     groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
     pre = groups.empty(up.shape[-2] if save else 0)
-    rows = _dispatch(groups, "activate", x, up.shape[-2], targets, sources)
+    rows = _dispatch(p, "activate", x, up.shape[-2], targets, sources)
     hidden = groups.activate(rows, Weight(up, sharers[0]), bias, pre if save else None, activation)
     out = groups.matmul(hidden, Weight(down, sharers[1]))
     return [combine_step(p, out, weights, targets, sources), pre]
@@ -117,7 +117,7 @@ def _backward(
 ) -> list[Buffer]:
     targets, sources, offsets = plan
     groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
-    d_out = _dispatch(groups, "outer", dy, down.shape[-1], targets, sources)
+    d_out = _dispatch(p, "outer", dy, down.shape[-1], targets, sources)
     d_pre, hidden, shares = groups.pull_back(
         d_out, Weight(down, sharers[1]), weights, pre, activation
     )
@@ -130,15 +130,12 @@ def _backward(
         d_rows = groups.matmul(d_pre, Weight(up, sharers[0]).transposed())
         dx = combine_step(p, d_rows, None, targets, sources)
     if needs[2]:
-        d_up = groups.outer(
-            d_pre, _dispatch(groups, "outer", x, up.shape[-2], targets, sources), keep
-        )
+        d_up = groups.outer(d_pre, _dispatch(p, "outer", x, up.shape[-2], targets, sources), keep)
     if ones:
         d_bias = groups.outer(d_pre, ones, keep)
     return [grad for grad in (dx, d_weights, d_up, d_bias, d_down) if grad]
 
 
-def _dispatch(groups: Groups, job: str, x: Buffer, width: int, *plan: Buffer) -> Dispatched:
-    copies = tiling.copies_rows(job, groups.m, width)
-    copy = gather_step(groups.program, x, None, *plan) if copies else None
+def _dispatch(p: Program, job: str, x: Buffer, width: int, *plan: Buffer) -> Dispatched:
+    copy = gather_step(p, x, None, *plan) if tiling.copies_rows(job, width) else None
     return Dispatched(x, plan[1], plan[0].shape[-1], copy)

@@ -37,18 +37,10 @@ _HOPPER = {
     "outer, gather right": Tiling(256, 128, 64, warps=8, stages=7, tma=True),
 }
 
-# Small groups, as in per-example gradients, ensembles and decoding, are bound by moving weights.
-_HOPPER_FEW_ROWS = {
-    "plain": Tiling(64, 128, 64, warps=4, stages=3, resident=2, tma=True),
-    "activate": Tiling(64, 128, 64, warps=4, stages=3, resident=2, tma=True),
-    "pull back": Tiling(64, 128, 64, warps=4, stages=3, resident=2, tma=True),
-    "outer": Tiling(128, 128, 32, warps=4, stages=2, tma=True),
-}
-
 
 def tile_rows(dtype: torch.dtype, mean_rows: float) -> int:
     """The height of a tile of rows, for groups of about ``mean_rows``."""
-    return 128 if dtype.itemsize < 8 and mean_rows > 128 else 64
+    return 128 if dtype.itemsize < 8 and mean_rows > 64 else 64
 
 
 def choose(job: str, card: Card, dtype: torch.dtype, m: int, width: int) -> Tiling:
@@ -59,16 +51,14 @@ def choose(job: str, card: Card, dtype: torch.dtype, m: int, width: int) -> Tili
         return Tiling(m, 128, 16, warps=8, stages=3)
     if card.capability[0] != 9:  # Within the 99 KiB of the smallest Ampere cards.
         return Tiling(m, 128, 32, warps=4, stages=4, resident=2)
-    if m < 128:
-        return next(tiles for name, tiles in _HOPPER_FEW_ROWS.items() if name in job)
-    if width <= 128:
+    if m < 128 or width <= 128:
         return Tiling(m, 128, 64, warps=4, stages=3, resident=2, tma=True)
     return _HOPPER[job]
 
 
-def copies_rows(job: str, m: int, width: int) -> bool:
+def copies_rows(job: str, width: int) -> bool:
     """Whether to dispatch into memory for a product that is ``width`` wide, or gather inside it.
 
     Gathering slows each column of tiles, and a copy costs the same however many there are.
     """
-    return width > 2048 if job == "activate" else width > 512 or m < 128
+    return width > (2048 if job == "activate" else 512)

@@ -18,7 +18,7 @@ def install(monkeypatch):
     # The smallest tiles are the quickest here, and give small problems several of them.
     monkeypatch.setattr(tiling, "tile_rows", lambda *_: 16)
     monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
-    monkeypatch.setattr(tiling, "copies_rows", lambda job, m, width: width > 32)
+    monkeypatch.setattr(tiling, "copies_rows", lambda job, width: width > 32)
     gpu, load = {"matmul": matmul, "experts": experts}, backend.load
     monkeypatch.setattr(backend, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
 
