@@ -66,12 +66,9 @@ def moe(
     if ranks:
         params = ranks.varying(params)
     real = None if mask is None else mask.reshape(mask.numel())
-    tokens = masked(as_matrix(x), real)
+    exact = masked(as_matrix(x), real)  # The gate sees the tokens before autocast rounds them.
     experts, chooser = params["experts"], config.router if router is None else router
-    exact, tokens = (
-        tokens,
-        autocast(tokens),
-    )  # The gate sees the tokens before autocast rounds them.
+    tokens = autocast(exact)
     if config.expert_fn is None:
         shapes = ranks.shapes() if ranks else expert_shapes(config)
         experts = _ready("experts", experts, shapes, tokens)
