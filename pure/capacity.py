@@ -12,6 +12,7 @@ from torch import Tensor
 
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
+from puremoe.pure.reprs import as_call
 from puremoe.pure.routing import Routing, checked
 from puremoe.pure.sort import sort_p
 
@@ -43,6 +44,8 @@ class Capacity:
     minimum: int = 1
     priority: str = "position"
     group_size: int | None = None
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         check = Checker("Capacity")

@@ -13,6 +13,7 @@ from puremoe.pure import keys
 from puremoe.pure.capacity import Capacity, as_capacity
 from puremoe.pure.checks import Checker
 from puremoe.pure.gates import Gate, LinearGate
+from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.balanced import Soft
 from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routing import Router
@@ -30,6 +31,8 @@ class Gated:
 
     f: Callable[..., Tensor]
     parts: int = 2
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         Checker("Gated").count("parts", self.parts)
@@ -71,6 +74,8 @@ class MoEConfig:
     shared_hidden: int = 0
     shared_gate: bool = False
     expert_fn: Callable[[Any, Tensor, Tensor], Tensor] | None = None
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         check = Checker("MoEConfig")

@@ -17,6 +17,7 @@ from puremoe.kernels.precision import cast
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
 from puremoe.pure.linear import wide_linear
+from puremoe.pure.reprs import as_call
 
 Gate = Callable[[Any, Tensor], Tensor]
 
@@ -55,6 +56,8 @@ class CosineGate:
     width: int = 256
     scale: float = 2.0
     max_scale: float = 100.0
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         check = Checker("CosineGate")

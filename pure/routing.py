@@ -1,6 +1,8 @@
 """What a router returns."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import torch
@@ -23,6 +25,9 @@ class Routing(NamedTuple):
         probs: ``[T, E]``, the distribution over experts. By default, softmax of the logits.
         mask: ``[T]``, True for real tokens.
         clean_logits: ``[T, E]``, before any noise.
+
+    >>> TopK(1)(torch.eye(3)[[2, 0, 2, 2]])
+    <Routing: [4] tokens, 1 of 3 experts each, load [1, 0, 3]>
     """
 
     experts: Tensor
@@ -32,6 +37,12 @@ class Routing(NamedTuple):
     probs: Tensor = None  # type: ignore[assignment]
     mask: Tensor = None  # type: ignore[assignment]
     clean_logits: Tensor = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        try:
+            return _summary(checked("Routing", self))
+        except (TypeError, ValueError):  # A tree of specs or arrays, or a mistake to be looked at.
+            return f"Routing({', '.join(f'{k}={v!r}' for k, v in self._asdict().items())})"
 
 
 class Router(Protocol):
@@ -64,6 +75,20 @@ def checked(caller: str, routing: Routing) -> Routing:
         probs = masked(logits, mask).softmax(-1)
     clean_logits = logits if clean_logits is None else clean_logits
     return Routing(cast(experts, torch.int64), weights, kept, logits, probs, mask, clean_logits)
+
+
+def _summary(routing: Routing) -> str:
+    *tokens, k = routing.experts.shape
+    count = routing.logits.shape[-1]
+    facts = [f"{tokens} tokens", f"{k} of {count} experts each"]
+    with suppress(RuntimeError):  # Under vmap and on the meta device there are only shapes.
+        real = routing.mask[..., None]
+        kept = Counter(routing.experts.where(routing.kept & real, -1).flatten().tolist())
+        load = [kept[expert] for expert in range(count)]
+        facts.append(f"load {load}" if count <= 16 else f"load {min(load)} to {max(load)}")
+        lost = {"choices dropped": ~routing.kept & real, "tokens masked": ~real}
+        facts += [f"{what}: {int(which.sum())}" for what, which in lost.items() if which.any()]
+    return f"<Routing: {', '.join(facts)}>"
 
 
 def masked(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, expert_shapes
+from puremoe.pure.reprs import as_call
 from puremoe.pure.sharding.mesh import Axis, axis_names
 from puremoe.pure.sharding.specs import P
 from puremoe.pure.tree import Tree
@@ -38,6 +39,8 @@ class Parallel:
     gather: Axis = ()
     chunks: int = 1
     hierarchical: bool = False
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         _check.count("chunks", self.chunks)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
+from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.scoring import Scoring, best, prepare
 from puremoe.pure.routing import Routing
 
@@ -29,6 +30,8 @@ class Hash:
     k: int = 1
     _: KW_ONLY
     seed: int = 0
+
+    __repr__ = as_call
 
     def __post_init__(self) -> None:
         Checker("Hash").integer("ids", self.ids)
@@ -54,7 +57,7 @@ class Hash:
         return Scoring(normalize=True).route(logits, experts, mask)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Replay(Scoring):
     """Repeat recorded choices, and weigh them by the present logits with ``TopK``'s options.
 

@@ -1,6 +1,6 @@
 """What routers share: checking their arguments, ranking experts and weighing the chosen."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
+from puremoe.pure.reprs import as_call
 from puremoe.pure.routing import Routing, masked
 
 _top_k_p: Operation = primitive(
@@ -59,12 +60,7 @@ class Scoring:
         # A dataclass's own would fail on the blank instance that Dynamo 2.11 hashes.
         return hash(tuple(vars(self).values()))
 
-    def __repr__(self) -> str:
-        """The options that were changed, with the positional one first."""
-        changed = [f for f in fields(self) if getattr(self, f.name) is not f.default]
-        changed.sort(key=lambda field: field.kw_only is True)
-        options = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in changed)
-        return f"{type(self).__name__}({options})"
+    __repr__ = as_call
 
     def scores(self, logits: Tensor) -> Tensor:
         """What a balancing bias is added to."""
