@@ -1,5 +1,7 @@
 """Mixture-of-Experts training as pure functions on pytrees of torch tensors."""
 
+from puremoe import plot
+from puremoe.arrays import from_numpy, to_numpy
 from puremoe.checkpoint import load, save
 from puremoe.pure.capacity import Capacity, dense_dispatch, queue_slots
 from puremoe.pure.config import Gated, MoEConfig, init_moe
@@ -111,6 +113,7 @@ __all__ = [
     "dispatch",
     "fold_in",
     "from_dtensor",
+    "from_numpy",
     "global_norm",
     "grouped_matmul",
     "init_loss_scale",
@@ -125,6 +128,7 @@ __all__ = [
     "per_example_grad_norms",
     "place_experts",
     "plan",
+    "plot",
     "pmax",
     "pmean",
     "ppermute",
@@ -148,6 +152,7 @@ __all__ = [
     "state_specs",
     "to_dtensor",
     "to_local",
+    "to_numpy",
     "to_whole",
     "uniform",
     "unshard",

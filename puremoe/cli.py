@@ -15,7 +15,7 @@ import torch
 import puremoe as pm
 from puremoe import helloworld, launch
 from puremoe.kernels import backend
-from puremoe.lm import text, train
+from puremoe.lm import chart, text, train
 from puremoe.lm.model import ROUTERS, Model
 from puremoe.pure import tree
 
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     try:
         args.run(args)
-    except (ValueError, OSError, backend.MissingError) as error:
+    except (ValueError, OSError, ImportError, backend.MissingError) as error:
         sys.exit(f"puremoe {args.command}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         help="under torchrun, the ranks that divide the experts (as many as can)",
     )
     add("--report", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw the loss and the experts' load")
 
     hello = commands.add_parser(
         "helloworld", help="run Tutel's example, and print each step's loss"
@@ -145,9 +146,15 @@ def _train(args: argparse.Namespace) -> None:
         args.checkpoint,
         args.checkpoint_every,
         args.stop_at,
+        record=args.plot is not None,
     )
-    if args.report and (args.report.is_dir() or not os.access(args.report.parent, os.W_OK)):
-        raise ValueError(f"--report {args.report} cannot be written; name a file in a folder")
+    for flag, path in ("--report", args.report), ("--plot", args.plot):
+        if path and (
+            path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))
+        ):
+            raise ValueError(f"{flag} {path} cannot be written; name a file in a folder")
+    if args.plot:
+        chart.check(args.plot)
     data, held_out = text.split(text.read(args.text).to(args.device), context)
     kernels = backend.name(args.device)
     ranks = launch.ranks()
@@ -180,6 +187,11 @@ def _train(args: argparse.Namespace) -> None:
     print(f"Held-out loss: {bits:.3f} bits a byte (byte frequencies alone: {unigram:.3f})")
     for layer, shares in enumerate(report["expert_load"]):
         print(f"Expert load in block {layer}:", *(f"{share:4.0%}" for share in shares))
+    if trained.history:
+        chart.save(args.plot, trained.history, bits, unigram)
+        print(f"Drew the loss and the load in {args.plot}")
+    elif args.plot:
+        print(f"No step was left to take, so {args.plot} was not written")
     written = train.sample(trained, model, windows[0, :-1], pm.key(args.seed))
     encoding = sys.stdout.encoding or "utf-8"
     print("Sample:", written.encode(encoding, errors="replace").decode(encoding), sep="\n")

@@ -33,7 +33,7 @@ class Model:
     heads: int
     experts: int
     top_k: int
-    router: str = "top-k"
+    router: str | Callable[..., pm.Routing] = "top-k"  # A name in ROUTERS, or your own.
     remat: bool = False
     moe: Callable[..., tuple[Tensor, pm.Routing]] = pm.moe
     axis: pm.Parallel | None = None
@@ -44,8 +44,9 @@ class Model:
         self.config(training=True)
 
     def config(self, training: bool) -> pm.MoEConfig:
-        name = "top-k" if self.router == "noisy" and not training else self.router
-        return pm.MoEConfig(self.dim, self.hidden, self.experts, ROUTERS[name](self.top_k))
+        named = "top-k" if self.router == "noisy" and not training else self.router
+        router = ROUTERS[named](self.top_k) if isinstance(named, str) else named
+        return pm.MoEConfig(self.dim, self.hidden, self.experts, router)
 
 
 def init(key: Tensor, model: Model) -> tuple[Params, list[Params]]:

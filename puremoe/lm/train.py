@@ -33,12 +33,23 @@ class Recipe:
     checkpoint: Path | None = None
     checkpoint_every: int = 100
     stop_at: int | None = None
+    record: bool = False  # Keep a History, which costs a count of the loads at every step.
+    quiet: bool = False
+
+
+class History(NamedTuple):
+    """The steps that one call of ``fit`` took, counted from 1."""
+
+    steps: range
+    bits: Tensor  # [steps]
+    loads: Tensor  # [steps, layers, E]
 
 
 class Trained(NamedTuple):
     params: Params
     memory: list[Params]
     tokens_per_second: float
+    history: History | None = None
 
 
 def loss(
@@ -56,7 +67,7 @@ def loss(
 
 
 def make_step(model: Model, recipe: Recipe, optimizer: Any) -> Callable[..., Any]:
-    """``(params, state, memory, windows, key) -> (params, state, memory, bits)``."""
+    """``(params, state, memory, windows, key) -> (params, state, memory, (bits, loads))``."""
 
     def gradients(params: Params, memory: list[Params], windows: Tensor, key: Tensor) -> Any:
         # Micro-batches are given one key, and their bytes set them apart.
@@ -70,17 +81,18 @@ def make_step(model: Model, recipe: Recipe, optimizer: Any) -> Callable[..., Any
                 {**old, "bias": pm.update_bias(old["bias"], routing, axis=model.axis)}
                 for old, routing in zip(memory, routings, strict=True)
             ]
-        return grads, [block["bias"] for block in memory], bits
+        loads = _loads(routings, model) if recipe.record else ()
+        return grads, [block["bias"] for block in memory], (bits, loads)
 
     if recipe.microbatches > 1:
         in_dims = None, None, 0, None
         gradients = pm.accumulate(gradients, microbatches=recipe.microbatches, in_dims=in_dims)
 
     def step(params: Params, state: Any, memory: list[Params], windows: Tensor, key: Tensor) -> Any:
-        grads, biases, bits = gradients(params, memory, windows, key)
+        grads, biases, measured = gradients(params, memory, windows, key)
         params, state = optimizer.step(params, grads, state, donate=True)
         memory = [{**old, "bias": bias} for old, bias in zip(memory, biases, strict=True)]
-        return params, state, memory, bits
+        return params, state, memory, measured
 
     return step
 
@@ -122,14 +134,17 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
         initial=first,
         total=recipe.steps,
         unit="step",
-        disable=not launch.is_first(),
+        disable=recipe.quiet or not launch.is_first(),
     )
+    record = []
     for i in bar:
         if i == timed_from:
             start = _now(data.device)
         windows = text.random_windows(pm.fold_in(data_key, i), data, recipe.batch, recipe.context)
-        params, state, memory, bits = step(*run, windows, pm.fold_in(noise_key, i))
+        params, state, memory, (bits, loads) = step(*run, windows, pm.fold_in(noise_key, i))
         run = params, state, memory
+        if recipe.record:
+            record.append((bits, loads))
         if i % 10 == 0:  # Reading the loss stalls a GPU.
             bar.set_postfix(bits_per_byte=f"{bits:.3f}", refresh=False)
         if recipe.checkpoint and (i + 1 == last or (i + 1) % recipe.checkpoint_every == 0):
@@ -137,7 +152,13 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     tokens = max(last - timed_from, 0) * recipe.batch * recipe.context
     speed = tokens / (_now(data.device) - start) if tokens else 0.0
     whole = run[0] if mesh is None else pm.to_whole(run[0], mesh, specs(spread))
-    return Trained(whole, run[2], speed)
+    columns = [torch.stack(column).cpu() for column in zip(*record, strict=True)]
+    history = History(range(first + 1, last + 1), *columns) if record else None
+    return Trained(whole, run[2], speed, history)
+
+
+def _loads(routings: list[pm.Routing], model: Model) -> Tensor:
+    return torch.stack([pm.routing_stats(routing, axis=model.axis).load for routing in routings])
 
 
 def _spread(
@@ -172,7 +193,7 @@ def evaluate(trained: Trained, model: Model, windows: Tensor, batch: int) -> tup
     for part in windows.split(batch):
         _, (bits, routings) = loss(trained.params, trained.memory, part, None, model)
         total += float(bits) * len(part)
-        loads += torch.stack([pm.routing_stats(routing).load for routing in routings])
+        loads += _loads(routings, model)
     return total / len(windows), loads / loads.sum(-1, keepdim=True)
 
 

@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from puremoe import cli, launch
+from puremoe.lm import train
+from puremoe.lm.model import Model
 from tests.ranks import PATIENCE, on, pool
 
 MODEL = "--dim=16", "--hidden=8", "--layers=1", "--heads=2", "--batch=8", "--context=8", "--steps=6"
@@ -52,6 +54,13 @@ def test_helloworld_starts_from_the_loss_of_one_device(capsys):
     cli.main([*common, "--num_local_experts=2", "--device=cpu"])
     printed = pool("gloo", 4).run(command, *common, "--num_local_experts=-2", "--use_2dh")[0]
     assert losses(printed) == pytest.approx(losses(capsys.readouterr().out), abs=1e-7) != []
+
+
+@on("gloo", ranks=2)
+def test_ranks_record_the_history_of_one_device(world):
+    run = Model(16, 8, 2, 2, 4, 2), train.Recipe(2, 4, 8, 0.01, record=True), torch.arange(99)
+    alone, spread = (train.fit(*run, mesh).history for mesh in (None, world.mesh(dp=1, ep=2)))
+    torch.testing.assert_close(spread, alone)
 
 
 def training(tmp_path, *flags):

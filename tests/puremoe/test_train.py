@@ -3,13 +3,15 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import puremoe as pm
 from puremoe import cli
-from puremoe.lm import model, text
+from puremoe.lm import chart, model, text
+from puremoe.lm.train import Recipe, fit
 
 TINY = (
     "--dim=16",
@@ -72,6 +74,34 @@ def test_remat_and_microbatches_train_the_same_model(tmp_path):
     assert lean["heldout_bits_per_byte"] == pytest.approx(plain["heldout_bits_per_byte"], rel=1e-4)
 
 
+def test_your_own_router_is_the_one_that_trains(device):
+    push = torch.tensor([0.0, 0, 0, 99], device=device)
+    lm = model.Model(16, 8, 2, 2, 4, 1, lambda logits, **_: pm.TopK(1)(logits + push))
+    data = torch.tensor(list(SAMPLE.encode()), dtype=torch.uint8, device=device)
+    history = fit(lm, Recipe(steps=3, batch=2, context=8, lr=0.01, record=True), data).history
+    assert history.loads.tolist() == [[[0, 0, 0, 16]] * 2] * 3
+
+
+def test_the_plot_shows_the_steps_that_were_taken(tmp_path, capsys):
+    picture = tmp_path / "my run.PNG"
+    flags = "--plot", str(picture), "--checkpoint", str(tmp_path / "run"), "--microbatches=2"
+    train(tmp_path, *flags, "--steps=5", "--stop-at=2")
+    with mock.patch.object(chart, "save", wraps=chart.save) as save:
+        train(tmp_path, *flags, "--steps=5")
+    history, drawn = save.call_args.args[1], picture.read_bytes()
+    assert list(history.steps) == [3, 4, 5] and history.loads.shape == (3, 1, 8)
+    assert history.bits[-1] < history.bits[0] < 8 and drawn.startswith(b"\x89PNG")
+    train(tmp_path, *flags, "--steps=5")
+    assert "No step was left" in capsys.readouterr().out and picture.read_bytes() == drawn
+
+
+def test_a_plot_without_matplotlib_stops_before_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit, match="puremoe train: plots need matplotlib"):
+        train(tmp_path, "--plot", str(tmp_path / "run.png"))
+    assert "Training" not in capsys.readouterr().out
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [(), ("--router", "biased", "--remat", "--microbatches", "2")])
 def test_on_a_gpu(flags, tmp_path):
@@ -127,6 +157,8 @@ def test_unigram_bits():
         (b"x" * 99, ["--top-k", "9"], "k is 9, but there are 8 experts"),
         (b"x" * 99, ["--heads", "3"], "--dim 16 must be a multiple of twice --heads 3"),
         (b"x" * 99, ["--report", "no/such/folder.json"], "cannot be written"),
+        (b"x" * 99, ["--plot", "no/such/folder.png"], "--plot no/such/folder.png cannot be"),
+        (b"x" * 99, ["--plot", "loss"], "--plot loss must end in .png"),
     ],
 )
 def test_bad_input_stops_before_training(content, flags, message, tmp_path):
