@@ -228,6 +228,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if x.is_inference() else x._version for x in tensors]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook is registered on this very module, for either pass."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def untraced(f: F) -> F:
     """``torch.compiler.disable``, without importing Dynamo for a program that never compiles."""
     disabled = _require("_disable_dynamo")(f)

@@ -106,10 +106,16 @@ def apply_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: M
     if config.expert_fn is not None or not isinstance(config.activation, str):
         rows = _on_rows(params, gather_p(x, None, targets, sources), offsets, config)
         return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
+    return fused_experts(params, x, plan, weights, config.activation)
+
+
+def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activation: str) -> Tensor:
+    """The same for a named activation, with ``weights`` in at least float32."""
     up, up_bias, down = params["up"], params.get("up_bias"), params["down"]
-    y, _ = experts_p(x, weights, up, up_bias, down, *plan, config.activation, False)
+    y, _ = experts_p(x, weights, up, up_bias, down, *plan, activation, False)
     if "down_bias" not in params:
         return y
+    targets, _, offsets = plan
     # The weighted biases of a token's experts are one small dense product.
     owns = (targets[..., None] >= offsets[:-1]) & (targets[..., None] < offsets[1:])
     shares = weights[..., None].where(owns, 0).sum(-2)

@@ -1,6 +1,6 @@
 """Mixture-of-Experts training as pure functions on pytrees of torch tensors."""
 
-from puremoe import plot
+from puremoe import interop, plot
 from puremoe.arrays import from_numpy, to_numpy
 from puremoe.checkpoint import load, save
 from puremoe.pure.capacity import Capacity, dense_dispatch, queue_slots
@@ -118,6 +118,7 @@ __all__ = [
     "grouped_matmul",
     "init_loss_scale",
     "init_moe",
+    "interop",
     "key",
     "load",
     "load_importance_loss",

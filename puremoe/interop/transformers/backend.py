@@ -1,0 +1,125 @@
+"""The function behind ``experts_implementation="puremoe"``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
+
+from puremoe.kernels.activations import GATED
+from puremoe.kernels.precision import autocast, cast, wide
+from puremoe.pure import internals
+from puremoe.pure.checks import Checker
+from puremoe.pure.config import Params
+from puremoe.pure.dispatch import Plan
+from puremoe.pure.experts import affine
+from puremoe.pure.layer import fused_experts
+from puremoe.pure.permute import combine_p, gather_p
+from puremoe.pure.sort import sort_p
+
+_check = Checker('experts_implementation="puremoe"')
+
+# Functions and exact classes: a subclass may compute something else.
+_CURVES: dict[Any, str] = {
+    **dict.fromkeys([F.silu, nn.SiLU, activations.SiLUActivation], "silu"),
+    **dict.fromkeys([F.gelu, nn.GELU, activations.GELUActivation], "gelu"),
+    **dict.fromkeys([F.relu, nn.ReLU], "relu"),
+    activations.ReLUSquaredActivation: "relu2",
+}
+_GATED_BY_CURVE = {curve: name for name, curve in GATED.items()}
+
+
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The weighted sum ``[T, D]`` of the chosen ``[T, K]``. Models may pass these by name."""
+    _check.floating("hidden_states", hidden_states, ("T", "D"))
+    _check.integer("top_k_index", top_k_index, (hidden_states.shape[0], "K"))
+    _check.floating("top_k_weights", top_k_weights, top_k_index.shape)
+    for name, routed in ("top_k_index", top_k_index), ("top_k_weights", top_k_weights):
+        _check.same_device(name, routed, "hidden_states", hidden_states)
+    params = _params(module, hidden_states)
+    count, dtype = params["up"].shape[0], params["up"].dtype
+    x, weights = cast(hidden_states, dtype), cast(top_k_weights, wide(dtype))
+
+    # Under expert parallelism, an id past the last marks a choice that another rank serves.
+    chosen = cast(top_k_index, torch.int64)
+    plan = Plan(*sort_p(chosen, chosen < count, count, chosen.numel()))
+    if activation := _fused_activation(module):
+        y = fused_experts(params, x, plan, weights, activation)
+    else:
+        y = _unfused_experts(module, params, x, plan, weights, chosen)
+    return cast(y, hidden_states.dtype)
+
+
+def _params(module: Any, x: Tensor) -> Params:
+    """The module's own tensors under our names, with its weights viewed as ``[E, out, in]``."""
+
+    def take(name: str, shape: tuple[int | str, ...], *, transposed: bool = False) -> Tensor:
+        value = getattr(module, name)
+        _check.floating(name, value, (shape[0], shape[2], shape[1]) if transposed else shape)
+        _check.same_device(name, value, "hidden_states", x)
+        return value.mT if transposed else value
+
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    up = autocast(take(first, ("E", "H", x.shape[1]), transposed=module.is_transposed))
+    count, width, dim = up.shape
+    hidden = width // 2 if module.has_gate else width
+    params = {
+        "up": up,
+        "down": take("down_proj", (count, dim, hidden), transposed=module.is_transposed),
+    }
+    if module.has_bias:
+        params["up_bias"] = take(f"{first}_bias", (count, width))
+        params["down_bias"] = take("down_proj_bias", (count, dim))
+    return {name: cast(value, up.dtype) for name, value in params.items()}
+
+
+def _fused_activation(module: Any) -> str | None:
+    """Our name for what the module does between its products, if that is certain."""
+    if _has_norm(module):
+        return None
+    if module.has_gate and not (module.is_concatenated and _has_default_gate(module)):
+        return None
+    act = module.act_fn
+    if isinstance(act, nn.Module):
+        # A fused activation is never called, so whatever was attached to it would be skipped.
+        if internals.has_hooks(act) or "forward" in vars(act):
+            return None
+        if getattr(act, "approximate", "none") != "none":
+            return None
+        act = type(act)
+    curve = _CURVES.get(act)
+    return _GATED_BY_CURVE.get(curve) if curve and module.has_gate else curve
+
+
+def _has_default_gate(module: Any) -> bool:
+    gate = module._apply_gate
+    return getattr(gate, "__func__", None) is _default_apply_gate and gate.__self__ is module
+
+
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)  # Older versions have no such option.
+
+
+def _unfused_experts(
+    module: Any, params: Params, x: Tensor, plan: Plan, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    """Our products, with the module's own code between them."""
+    targets, sources, offsets = plan
+    pre = affine(gather_p(x, None, targets, sources), params["up"], params.get("up_bias"), offsets)
+    if not module.has_gate:
+        hidden = module.act_fn(pre)
+    elif not module.is_concatenated and _has_default_gate(module):  # That one expects halves.
+        hidden = module.act_fn(pre[:, 0::2]) * pre[:, 1::2]
+    else:
+        hidden = module._apply_gate(pre)
+    count, _, width = params["down"].shape
+    _check.floating("the activation's output", hidden, (pre.shape[0], width))
+    rows = affine(cast(hidden, x.dtype), params["down"], params.get("down_bias"), offsets)
+    if _has_norm(module):
+        owners = chosen.flatten()[sources].clamp(max=count - 1)  # Any will do for a spare row.
+        rows = module._apply_post_expert_norm(rows, owners)
+    return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
