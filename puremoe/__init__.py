@@ -55,6 +55,7 @@ from puremoe.pure.sharding import (
     unshard,
 )
 from puremoe.pure.statistics import RoutingStats, routing_stats, update_bias
+from puremoe.pure.upcycle import upcycle
 from puremoe.transforms import (
     accumulate,
     clipped_grad_sum,
@@ -157,6 +158,7 @@ __all__ = [
     "to_whole",
     "uniform",
     "unshard",
+    "upcycle",
     "update_bias",
     "update_loss_scale",
     "value_and_grad",
