@@ -5,7 +5,7 @@ slot is its place in the queue, and it is dropped if that is past the capacity.
 """
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,7 +30,8 @@ class Capacity:
         priority: The order of tokens in the queue: ``"position"``, or ``"score"`` for the largest
             top probability first. With ``"lottery"``, which needs a key, each expert keeps a random
             few of its assignments, and those queue by position.
-        group_size: Count ``T`` and the slots within each run of so many tokens, such as a sequence.
+        group_size: Count ``T`` and the slots within each run of so many tokens.
+        per_sequence: Count them within each sequence: along the last token axis, however long.
 
     >>> Capacity(1.25, multiple=4).per_expert(tokens=100, num_experts=8, k=2)
     32
@@ -44,6 +45,7 @@ class Capacity:
     minimum: int = 1
     priority: str = "position"
     group_size: int | None = None
+    per_sequence: bool = False
 
     __repr__ = as_call
 
@@ -60,6 +62,15 @@ class Capacity:
         check.one_of("priority", self.priority, ("position", "score", "lottery"))
         if self.group_size is not None:
             check.count("group_size", self.group_size)
+            if self.per_sequence:
+                raise check.fail("group_size and per_sequence are both set; keep one")
+
+    def sized_for(self, x: Tensor) -> "Capacity":
+        """With ``per_sequence`` turned into the ``group_size`` that it means for ``x [T, n]``."""
+        if not self.per_sequence:
+            return self
+        length = max(x.shape[-2], 1) if x.ndim > 1 else 1
+        return replace(self, per_sequence=False, group_size=length)
 
     def per_expert(self, tokens: int, num_experts: int, k: int) -> int:
         """Each expert's slots in one group, or without groups in a batch of ``tokens``."""
@@ -113,7 +124,8 @@ def queue_slots(
     >>> queue_slots(TopK(1)(torch.zeros(3, 4)), 2).flatten()
     tensor([ 0,  1, -1])
     """
-    routing, capacity = checked("queue_slots", routing), as_capacity("queue_slots", capacity)
+    routing = checked("queue_slots", routing)
+    capacity = as_capacity("queue_slots", capacity).sized_for(routing.experts)
     *leading, k = routing.experts.shape
     tokens, count = math.prod(leading), routing.logits.shape[-1]
     groups, size = capacity.groups(tokens), capacity.group_size or tokens
@@ -151,7 +163,7 @@ def dense_dispatch(
     """
     capacity = as_capacity("dense_dispatch", capacity)
     slots = queue_slots(routing, capacity, key=key, tickets=tickets)
-    count = routing.logits.shape[-1]
+    count, capacity = routing.logits.shape[-1], capacity.sized_for(slots)
     limit = capacity.per_expert(math.prod(slots.shape[:-1]), count, slots.shape[-1])
     # Dropped assignments land in one extra cell, which is cut off.
     cells = (routing.experts * limit + slots).where(slots >= 0, count * limit)

@@ -66,7 +66,7 @@ def bounded_plan(
         raise ValueError(f"plan: {tokens} tokens with {k} choices pass 2^31; split the batch")
     rows = tokens * k if slots is None else min(tokens * k, count * slots)
     if capacity is not None:
-        capacity = as_capacity("plan", capacity)
+        capacity = as_capacity("plan", capacity).sized_for(experts)
         kept = queue_slots(routing, capacity, key=key) >= 0
         rows = min(rows, capacity.groups(tokens) * count * capacity.per_expert(tokens, count, k))
     targets, sources, offsets = sort_p(as_matrix(experts), as_matrix(kept), count, rows)

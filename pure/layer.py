@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from puremoe.kernels.activations import activate
 from puremoe.kernels.dense import over_tokens
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure import keys
+from puremoe.pure.capacity import Capacity
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
@@ -62,6 +64,8 @@ def moe(
     (torch.Size([3, 5, 8]), torch.Size([3, 5, 2]))
     """
     _check_arguments(params, x, config, mask)
+    if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
+        config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
     ranks = None if axis is None else Ranks(axis, config)
     if ranks:
         params = ranks.varying(params)

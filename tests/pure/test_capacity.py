@@ -84,3 +84,21 @@ def test_dropped_tokens_give_exactly_zero_and_take_no_rows(slots, backend):
 def test_masked_tokens_take_no_capacity():
     routing = pm.TopK(1)(torch.zeros(4, 2), mask=torch.tensor([False, False, True, True]))
     assert pm.plan(routing, capacity=2).kept.flatten().tolist() == [False, False, True, True]
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("length", [4, 6])
+def test_a_capacity_for_each_sequence_is_that_of_each_alone(length):
+    each, alone = pm.Capacity(0.75, per_sequence=True), pm.Capacity(0.75)
+    config, single = (pm.MoEConfig(8, 8, 4, pm.TopK(2), capacity=c) for c in (each, alone))
+    params, x = pm.init_moe(pm.key(0), config), torch.randn(3, length, 8)
+    expected, routing = torch.func.vmap(lambda row: pm.moe(params, row, single))(x)
+    assert not routing.kept.all()
+    torch.testing.assert_close(pm.moe(params, x, config)[0], expected)
+
+    chosen = pm.TopK(2)(routing.logits)
+    assert pm.plan(chosen, capacity=each).kept.equal(routing.kept)
+    dense = torch.func.vmap(lambda row: pm.dense_dispatch(row, alone))(chosen)
+    torch.testing.assert_close(pm.dense_dispatch(chosen, each), dense)
+    with pytest.raises(ValueError, match="group_size and per_sequence are both set"):
+        pm.Capacity(1, group_size=2, per_sequence=True)
