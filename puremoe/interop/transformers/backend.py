@@ -3,14 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-from transformers import activations
+from torch import Tensor
 from transformers.integrations.moe import _default_apply_gate
 
-from puremoe.kernels.activations import GATED
+from puremoe.interop.transformers.activations import fused_name
 from puremoe.kernels.precision import autocast, cast, wide
-from puremoe.pure import internals
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import Params
 from puremoe.pure.dispatch import Plan
@@ -20,15 +17,6 @@ from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.sort import sort_p
 
 _check = Checker('experts_implementation="puremoe"')
-
-# Functions and exact classes: a subclass may compute something else.
-_CURVES: dict[Any, str] = {
-    **dict.fromkeys([F.silu, nn.SiLU, activations.SiLUActivation], "silu"),
-    **dict.fromkeys([F.gelu, nn.GELU, activations.GELUActivation], "gelu"),
-    **dict.fromkeys([F.relu, nn.ReLU], "relu"),
-    activations.ReLUSquaredActivation: "relu2",
-}
-_GATED_BY_CURVE = {curve: name for name, curve in GATED.items()}
 
 
 def run_experts(
@@ -83,16 +71,7 @@ def _fused_activation(module: Any) -> str | None:
         return None
     if module.has_gate and not (module.is_concatenated and _has_default_gate(module)):
         return None
-    act = module.act_fn
-    if isinstance(act, nn.Module):
-        # A fused activation is never called, so whatever was attached to it would be skipped.
-        if internals.has_hooks(act) or "forward" in vars(act):
-            return None
-        if getattr(act, "approximate", "none") != "none":
-            return None
-        act = type(act)
-    curve = _CURVES.get(act)
-    return _GATED_BY_CURVE.get(curve) if curve and module.has_gate else curve
+    return fused_name(module.act_fn, gated=module.has_gate)
 
 
 def _has_default_gate(module: Any) -> bool:

@@ -1,0 +1,32 @@
+"""Recognising the activations that our kernels fuse."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn import functional as F
+from transformers import activations
+
+from puremoe.kernels.activations import GATED
+from puremoe.pure import internals
+
+# Functions and exact classes: a subclass may compute something else.
+_CURVES: dict[Any, str] = {
+    **dict.fromkeys([F.silu, nn.SiLU, activations.SiLUActivation], "silu"),
+    **dict.fromkeys([F.gelu, nn.GELU, activations.GELUActivation], "gelu"),
+    **dict.fromkeys([F.relu, nn.ReLU], "relu"),
+    activations.ReLUSquaredActivation: "relu2",
+}
+_GATED_BY_CURVE = {curve: name for name, curve in GATED.items()}
+
+
+def fused_name(act: Any, *, gated: bool) -> str | None:
+    """Our name for ``act(pre)``, or if gated for ``act(gate) * up``; ``None`` if in any doubt."""
+    if isinstance(act, nn.Module):
+        # A fused activation is never called, so whatever was attached to it would be skipped.
+        if internals.has_hooks(act) or "forward" in vars(act):
+            return None
+        if getattr(act, "approximate", "none") != "none":
+            return None
+        act = type(act)
+    curve = _CURVES.get(act)
+    return _GATED_BY_CURVE.get(curve) if curve and gated else curve
