@@ -1,5 +1,5 @@
-"""puremoe inside other libraries. Importing this loads none of them."""
+"""puremoe inside ``torch.nn``, ``torch.optim`` and transformers, which is loaded only on use."""
 
-from puremoe.interop import transformers
+from puremoe.interop import nn, optim, transformers
 
-__all__ = ["transformers"]
+__all__ = ["nn", "optim", "transformers"]

@@ -1,0 +1,63 @@
+"""The layer as a ``torch.nn.Module``."""
+
+from functools import reduce
+from typing import Any
+
+from torch import Tensor, nn
+
+from puremoe.pure import tree
+from puremoe.pure.checks import Checker
+from puremoe.pure.config import MoEConfig, Params
+from puremoe.pure.layer import moe
+from puremoe.pure.routing import Routing
+
+__all__ = ["MoE"]
+
+
+class MoE(nn.Module):
+    """``moe`` with its parameters, named by their paths: ``router.weight``, ``experts.up``...
+
+    Args:
+        params: From ``init_moe``, ``upcycle`` or ``load_block``. The module shares their memory.
+        config: The layer.
+
+    >>> config = MoEConfig(dim=8, hidden=16, num_experts=4, router=TopK(2))
+    >>> layer = MoE(init_moe(key(0), config), config)
+    >>> y, routing = layer(torch.ones(3, 8))
+    >>> list(layer.state_dict())
+    ['experts.down', 'experts.up', 'router.weight']
+    """
+
+    def __init__(self, params: Params, config: MoEConfig) -> None:
+        super().__init__()
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"MoE: config is a {type(config).__name__}; call MoE(params, config)")
+        self.config = config
+        leaves, structure = tree.flatten(params)
+        names = [".".join(map(str, path)) for path in structure.paths()]
+        self._names = tree.unflatten(structure, names)
+        tied: dict[Tensor, nn.Parameter] = {}
+        for name, path, leaf in zip(names, tree.paths(params, "params"), leaves, strict=True):
+            Checker("MoE").floating(path, leaf)
+            parameter = leaf if isinstance(leaf, nn.Parameter) else nn.Parameter(leaf)
+            *parents, last = name.split(".")
+            reduce(_child, parents, self).register_parameter(last, tied.setdefault(leaf, parameter))
+
+    @property
+    def params(self) -> Params:
+        """The module's present parameters, as the pure functions take them."""
+        # Looked up each time: ``fully_shard`` and ``functional_call`` swap the attributes.
+        return tree.map(lambda name: reduce(getattr, name.split("."), self), self._names)
+
+    def forward(self, x: Tensor, **options: Any) -> tuple[Tensor, Routing]:
+        """``moe(self.params, x, self.config, **options)``, in training and evaluation alike."""
+        return moe(self.params, x, self.config, **options)
+
+    def extra_repr(self) -> str:
+        return repr(self.config)
+
+
+def _child(parent: Any, name: str) -> Any:
+    if name not in dict(parent.named_children()):
+        parent.add_module(name, nn.Module())
+    return getattr(parent, name)
