@@ -23,8 +23,10 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 sanitize: $(VENV)/installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PUREMOE_BACKEND=cuda \
-	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.kernels.sanitize
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 PUREMOE_BACKEND=cuda compute-sanitizer --tool $$tool \
+		--error-exitcode 1 $(BIN)/python -m tests.kernels.sanitize || exit; \
+	done
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv $(VENV)

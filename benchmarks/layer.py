@@ -1,109 +1,127 @@
-"""Time the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...]``."""
+"""Time the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...] [--chart FILE]``."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
-import puremoe as pm
 from benchmarks import peers
-from puremoe.pure import tree
+from benchmarks.measuring import LARGE, SMALL, Problem, Shape, Step, milliseconds, print_table
 
-GPU_SHAPES = {  # T, D, H, E, K
-    "fine": (24576, 1536, 256, 128, 8),
-    "qwen3": (16384, 2048, 768, 128, 8),
-    "olmoe": (32768, 2048, 1024, 64, 8),
-    "mixtral": (8192, 4096, 14336, 8, 2),
-    "small": (4096, 512, 512, 16, 2),
-}
+GPU_SHAPES = {**LARGE, "small": SMALL}
 CPU_SHAPES = {
-    "tiny": (128, 32, 64, 8, 2),
-    "demo": (2048, 96, 96, 8, 2),
-    "many": (2048, 256, 64, 64, 8),
-    "small": GPU_SHAPES["small"],
+    "tiny": Shape(128, 32, 64, 8, 2),
+    "demo": Shape(2048, 96, 96, 8, 2),
+    "many": Shape(2048, 256, 64, 64, 8),
+    "small": SMALL,
 }
+PRODUCTS = "up", "down", "pull back", "down's gradient", "input's gradient", "up's gradient"
 
 
-def milliseconds(steps: dict[str, Callable[[], Any]], on_gpu: bool) -> dict[str, float]:
-    """Medians of 20 runs each. The steps take turns, so that heat and noise fall on all alike."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(4):
-        for name, step in steps.items():
-            step()
-            times[name] += _on_gpu(step, 5) if on_gpu else [_on_cpu(step) for _ in range(5)]
-    return {name: statistics.median(runs) for name, runs in times.items()}
+class Figures(NamedTuple):
+    times: dict[str, float]
+    memory: dict[str, str]
+    kernels: dict[str, Any]
 
 
-def _on_gpu(step: Callable[[], Any], runs: int) -> list[float]:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
-    events[0].record()
-    for event in events[1:]:
+def on_gpu(shape: Shape) -> Figures:
+    problem = Problem(shape)
+    layers = {"puremoe": problem.puremoe}
+    if find_spec("sonicmoe"):
+        from benchmarks import sonic
+
+        layers["SonicMoE"] = sonic.layer
+    layers["baseline"] = peers.compiled_baseline()
+    steps = {"floor": peers.floor(problem.params, problem.x, problem.k)}
+    steps |= {name: problem.step(layer) for name, layer in layers.items()}
+    if shape == SMALL:  # Where the host sets the pace, compiling need not help.
+        steps["baseline, eager"] = problem.step(peers.baseline)
+    for step in steps.values():  # Compile first, so that no round starts on a cooled card.
         step()
-        event.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in pairwise(events)]
+    times = milliseconds(steps, rounds=8)
+    memory = {name: "{} / {}".format(*problem.memory(layer)) for name, layer in layers.items()}
+    return Figures(times, memory, kernel_times(steps["puremoe"], steps["floor"]))
 
 
-def _on_cpu(step: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    step()
-    return 1e3 * (time.perf_counter() - start)
+def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
+    """Each product beside the floor's, and the other kernels by their job."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        for _ in range(runs):
+            step()
+            floor()
+        torch.cuda.synchronize()
+    events = sorted(trace.events(), key=lambda event: event.time_range.start)
+    events = [event for event in events if event.device_time and "Memset" not in event.name]
+    each = len(events) // runs
+    means = [
+        (events[i].name, sum(event.device_time for event in events[i::each]) / runs / 1e3)
+        for i in range(each)
+    ]
+    ours, floors = means[: -len(PRODUCTS)], means[-len(PRODUCTS) :]
+    products = [
+        ms for name, ms in ours if name in ("product", "activate", "plain", "pull_back", "outer")
+    ]
+    moving = sum(ms for name, ms in ours if name in ("gather", "combine"))
+    pairs = zip(PRODUCTS, products, floors, strict=True)
+    return {
+        **{job: f"{ms:.2f} / {least:.2f}" for job, ms, (_, least) in pairs},
+        "copy, combine": moving,
+        "router": sum(ms for _, ms in ours) - sum(products) - moving,
+    }
 
 
-def train_step(layer: Callable[..., Tensor], params: Any, x: Tensor, dy: Tensor) -> Any:
-    return torch.autograd.grad(layer(params, x), tree.leaves((params, x)), dy)
+def on_cpu(shape: Shape) -> dict[str, float]:
+    problem = Problem(shape, "cpu")
+    steps = {"puremoe": problem.step(problem.puremoe), "loop": problem.step(peers.loop)}
+    floor = peers.floor(problem.params, problem.x, problem.k)
+    return milliseconds({"floor": floor, **steps}, on_gpu=False)
 
 
-def memory(layer: Callable[..., Tensor], params: Any, x: Tensor, dy: Tensor) -> str:
-    """MiB saved for the backward pass, less the output, and at the peak; both beyond the inputs."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    y = layer(params, x)
-    saved = torch.cuda.memory_allocated() - before - y.nbytes
-    torch.autograd.grad(y, tree.leaves((params, x)), dy)
-    return f"{saved >> 20} / {(torch.cuda.max_memory_allocated() - before) >> 20}"
+def beside_the_floor(times: dict[str, float]) -> dict[str, str]:
+    cells = {name: f"{ms:.2f} ({ms / times['floor']:.2f})" for name, ms in times.items()}
+    return cells | {"floor": f"{times['floor']:.2f}"}
 
 
-def measure(shape: tuple[int, ...], on_gpu: bool) -> dict[str, str]:
-    tokens, dim, hidden, count, k = shape
-    kind = {"device": "cuda", "dtype": torch.bfloat16} if on_gpu else {"dtype": torch.float32}
-    config = pm.MoEConfig(dim, hidden, count, pm.TopK(k))
-    params = tree.map(Tensor.requires_grad_, pm.init_moe(pm.key(0), config, **kind))
-    x, dy = torch.randn(tokens, dim, **kind, requires_grad=True), torch.randn(tokens, dim, **kind)
-    layers = {"puremoe": lambda params, x: pm.moe(params, x, config)[0]}
-    if on_gpu:
-        compiled = torch.compile(peers.baseline, fullgraph=True, dynamic=False)
-        layers["baseline"] = partial(compiled, k=k)
-        layers["baseline, eager"] = partial(peers.baseline, k=k)
-    else:
-        layers["loop"] = partial(peers.loop, k=k)
-    steps = {name: partial(train_step, f, params, x, dy) for name, f in layers.items()}
-    times = milliseconds({"floor": peers.floor(params, x, k), **steps}, on_gpu)
-    row = {f"{name} ms": f"{value:.2f}" for name, value in times.items()}
-    for name in ("puremoe", "baseline") if on_gpu else ():
-        row[f"{name} MiB saved / peak"] = memory(layers[name], params, x, dy)
-    return row
+def draw(times: dict[str, dict[str, float]], card: str, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    colours = {"puremoe": "#1f6feb", "SonicMoE": "#e8913a", "baseline": "#9aa4af"}
+    names = [name for name in colours if all(name in row for row in times.values())]
+    for i, name in enumerate(names):
+        places = [place + (i - (len(names) - 1) / 2) * 0.27 for place in range(len(times))]
+        speeds = [100 * row["floor"] / row[name] for row in times.values()]
+        label = "compiled grouped_mm" if name == "baseline" else name
+        bars = axes.bar(places, speeds, 0.25, label=label, color=colours[name])
+        axes.bar_label(bars, [f"{row[name]:.1f} ms" for row in times.values()], fontsize=7.5)
+    axes.set_xticks(range(len(times)), list(times))
+    axes.set(ylim=(0, 108), ylabel="Speed, % of the bare products'")
+    axes.set_title(f"The layer's forward and backward pass, bfloat16, {card}", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=3, loc="upper left", fontsize=9)
+    figure.savefig(path, dpi=130)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
+    parser.add_argument("--chart", metavar="FILE", help="draw the large shapes' GPU times")
     args = parser.parse_args()
-    on_gpu = torch.cuda.is_available() and not args.cpu
-    shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
-    print(torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads")
-    for i, name in enumerate(args.shapes or shapes):
-        row = {"shape": name, **measure(shapes[name], on_gpu)}
-        if i == 0:
-            print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")
-        print("|", " | ".join(row.values()), "|", flush=True)
+    if args.cpu or not torch.cuda.is_available():
+        print(f"CPU, {torch.get_num_threads()} threads")
+        print_table({"ms": name, **on_cpu(CPU_SHAPES[name])} for name in args.shapes or CPU_SHAPES)
+        return
+    print(card := torch.cuda.get_device_name())
+    found = {name: on_gpu(GPU_SHAPES[name]) for name in args.shapes or GPU_SHAPES}
+    print_table({"ms (floors)": name, **beside_the_floor(f.times)} for name, f in found.items())
+    print_table({"MiB saved / peak": name, **f.memory} for name, f in found.items())
+    print_table({"ms / floor": name, **f.kernels} for name, f in found.items())
+    if args.chart:
+        draw({name: f.times for name, f in found.items() if name in LARGE}, card, args.chart)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ def baseline(params: Any, x: Tensor, k: int) -> Tensor:
     return sorted_experts(params["experts"], x, *route(params, x, k)[1:])
 
 
+def compiled_baseline() -> Callable[[Any, Tensor, int], Tensor]:
+    torch.compiler.reset()  # Or the ninth shape would pass the limit on recompilation.
+    return torch.compile(baseline, fullgraph=True, dynamic=False)
+
+
 def loop(params: Any, x: Tensor, k: int) -> Tensor:
     """A loop over experts, as written by hand for a CPU."""
     _, chosen, weights = route(params, x, k)
@@ -50,8 +55,8 @@ def floor(params: Any, x: Tensor, k: int) -> Callable[[], None]:
     )
 
     def products() -> None:
-        pairs = (rows, up.mT), (hidden, down.mT), (rows, down), (pre, up)
-        for a, b in *pairs, (rows.mT, hidden), (pre.mT, rows):
+        forward = (rows, up.mT), (hidden, down.mT)
+        for a, b in *forward, (rows, down), (rows.mT, hidden), (pre, up), (pre.mT, rows):
             torch.bmm(a, b)
 
     return products

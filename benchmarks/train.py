@@ -9,7 +9,7 @@ from torch import Tensor
 
 import puremoe as pm
 from benchmarks import peers
-from benchmarks.layer import milliseconds
+from benchmarks.measuring import milliseconds
 from puremoe.cli import SIZES
 from puremoe.lm import text, train
 from puremoe.lm.model import Model, init

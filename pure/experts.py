@@ -11,7 +11,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.activations import activate, activate_with_pullback
-from puremoe.pure.fused import spread, vjp_through
+from puremoe.pure.fused import LastUse, spread, vjp_through
 from puremoe.pure.matmul import fold_batch, matmul_p, outer_p
 from puremoe.pure.permute import combine_p, gather_p, row_dot_p
 from puremoe.pure.primitive import Operation, primitive
@@ -83,14 +83,16 @@ def _batch_backward(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any,
 
 
 def _forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
-    *operands, activation, _ = args
+    *operands, activation, save = args
     y, pre = experts_p(*operands, activation, True)
-    return (y, pre), (*operands, pre.detach(), activation)
+    return (y, pre), (LastUse(pre, save), *operands, pre.detach(), activation)
 
 
-def _vjp(needs: Sequence[bool], cotangents: Sequence[Tensor], *saved: Any) -> list[Tensor | None]:
+def _vjp(needs: Sequence[bool], cotangents: Sequence[Tensor], *residuals: Any) -> list[Any]:
+    last_use, *saved = residuals
     own = saved[2].ndim - 3
-    return spread(backward_p(cotangents[0], *saved, own, needs[:5]), needs[:5])
+    with last_use.offer(saved[-2], cotangents):
+        return spread(backward_p(cotangents[0], *saved, own, needs[:5]), needs[:5])
 
 
 # Returns the output, and for the backward pass the pre-activations.

@@ -6,11 +6,13 @@ one call each way, and only a derivative of the backward pass runs its unfused f
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from puremoe.kernels import spent
 from puremoe.pure import internals
 from puremoe.pure.primitive import Rule
 
@@ -34,6 +36,29 @@ def vjp_through(unfused: Rule, count: int) -> Rule:
         return spread(pullback([g for g in cotangents if g is not None]), needs[:count])
 
     return vjp
+
+
+class LastUse:
+    """Lets a backward pass write over a residual, which lowers the peak of memory.
+
+    Args:
+        residual: As the forward rule received it, before its own level has recorded it.
+        is_shared: Whether an inner transform has asked for it too.
+    """
+
+    def __init__(self, residual: Tensor, is_shared: bool) -> None:
+        self.is_sole = not is_shared and not internals.is_recorded(residual)
+
+    def offer(self, residual: Tensor, cotangents: Sequence[Any]) -> AbstractContextManager[None]:
+        # A pass that is traced or recorded saves the residual again, for later.
+        self.is_sole = self.is_sole and not (
+            torch.compiler.is_compiling()
+            or internals.dispatch_modes() > 0
+            or internals.keeps_graph()
+            or torch.is_grad_enabled()
+            or any(internals.is_recorded(g) for g in cotangents if g is not None)
+        )
+        return spent.offering(internals.unwrapped(residual) if self.is_sole else None)
 
 
 def spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:

@@ -29,6 +29,8 @@ allow_single_level = _require("_functorch.utils.enable_single_level_autograd_fun
 below_autograd = _require("_C._AutoDispatchBelowAutograd")
 transforms_active: Callable[[], bool] = _require("_C._are_functorch_transforms_active")
 forward_mode_enabled: Callable[[], bool] = _require("_C._is_fwd_grad_enabled")
+keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task_keep_graph")
+dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
 
 _set_forward_mode = _require("_C._set_fwd_grad_enabled")

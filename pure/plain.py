@@ -13,7 +13,7 @@ from puremoe.kernels import dense, layer
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.routing import logits_gradient, weigh
 from puremoe.pure import experts
-from puremoe.pure.fused import spread, vjp_through
+from puremoe.pure.fused import LastUse, spread, vjp_through
 from puremoe.pure.linear import wide_linear
 from puremoe.pure.matmul import fold_batch
 from puremoe.pure.primitive import Operation, primitive
@@ -85,19 +85,30 @@ def _batch_backward(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any,
 
 
 def _forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
-    *operands, k, normalize, activation, _ = args
+    *operands, k, normalize, activation, save = args
     out = _, _, probs, weights, chosen, _, *saved = plain_p(
         *operands, k, normalize, activation, True
     )
-    return out, (*operands, probs, weights, chosen, *saved, normalize, activation)
+    return out, (
+        LastUse(saved[-1], save),
+        *operands,
+        probs,
+        weights,
+        chosen,
+        *saved,
+        normalize,
+        activation,
+    )
 
 
-def _vjp(needs: Sequence[bool], cotangents: Sequence[Any], *saved: Any) -> list[Tensor | None]:
+def _vjp(needs: Sequence[bool], cotangents: Sequence[Any], *residuals: Any) -> list[Any]:
+    last_use, *saved = residuals
     up, down, _, x = operands = saved[:4]
     dy = cotangents[0]
     if dy is None:  # Only the routing was used.
         dy = up.new_zeros((*x.shape[:-1], down.shape[-2]))
-    grads = _backward_p(*operands, dy, *cotangents[1:4], *saved[4:], up.ndim - 3, needs[:4])
+    with last_use.offer(saved[-3], cotangents):
+        grads = _backward_p(*operands, dy, *cotangents[1:4], *saved[4:], up.ndim - 3, needs[:4])
     return spread(grads, needs[:4])
 
 

@@ -102,10 +102,15 @@ def run(settings: Settings, device: torch.device) -> Iterator[tuple[float, float
 
     sgd = pm.sgd(1e-5, state_dtype=dtype)  # The example rounds each update into the parameters.
     state = sgd.init(params)
+
+    def update(params: Any, state: Any) -> tuple[Any, Any, Tensor]:
+        value, grads = gradients(params)
+        return *sgd.step(params, grads, state, donate=True), value
+
+    step = update if mesh else pm.cuda_graph(update, donate=(0, 1))
     for _ in range(settings.num_steps):
         start = time.perf_counter()
-        value, grads = gradients(params)
-        params, state = sgd.step(params, grads, state, donate=True)
+        params, state, value = step(params, state)
         yield float(value), time.perf_counter() - start
 
 

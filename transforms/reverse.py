@@ -101,7 +101,9 @@ def _backward(
     hooks = [x.register_hook(partial(summarise, i)) for i, x in enumerate(inputs) if summary]
     seeds = None if cotangents is None else [cotangents[i] for i in live]
     roots = [outputs[i] for i in live]
-    grads = torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
+    # Handing the pass to the device's own thread and back can double a small step's time.
+    with torch.autograd.set_multithreading_enabled(False):
+        grads = torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
     for hook in hooks:  # They would close a cycle through the record, which nothing collects.
         hook.remove()
     return summaries if summary else grads

@@ -4,17 +4,15 @@ Triton's own launcher would redo this on every call, and needs a C compiler.
 """
 
 import re
-from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from puremoe.kernels.gpu.driver import TENSOR_MAP_BYTES
-from puremoe.kernels.gpu.program import Buffer, Card, Descriptor, Step
+from puremoe.kernels.gpu.program import Buffer, Card, Step
 
 _TYPES = {
     torch.float16: "fp16",
@@ -28,15 +26,7 @@ _MULTIPLE_OF_16 = [["tt.divisibility", 16]]
 Path = tuple[int, ...]
 
 
-class Map(NamedTuple):
-    """A descriptor, with the box and swizzle that the compiler chose for it."""
-
-    descriptor: Descriptor
-    box: list[int]
-    swizzle: int
-
-
-def fit(step: Step, card: Card) -> tuple[Any, list[Buffer | Map | int]]:
+def fit(step: Step, card: Card) -> tuple[Any, list[Buffer | int]]:
     """``bind``, with fewer pipeline stages if they would not fit in shared memory."""
     binary, params = bind(step, card.capability)
     stages = step.options.get("num_stages", 1)
@@ -45,7 +35,7 @@ def fit(step: Step, card: Card) -> tuple[Any, list[Buffer | Map | int]]:
     return fit(step._replace(options={**step.options, "num_stages": stages - 1}), card)
 
 
-def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | Map | int]]:
+def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | int]]:
     """The compiled kernel, and a value for each of its parameters."""
     names, constants, multiples, runtime = step.kernel.arg_names, {}, [], []
 
@@ -57,8 +47,6 @@ def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | Ma
             constants[path] = arg
             return "constexpr"
         runtime.append(arg)
-        if isinstance(arg, Descriptor):
-            return f"tensordesc<{_TYPES[arg.buffer.dtype]}{list(arg.block)}>"
         if arg.aligned if isinstance(arg, Buffer) else (arg % 16 == 0 and not varies):
             multiples.append(path)
         return f"*{_TYPES[arg.dtype]}" if isinstance(arg, Buffer) else f"i{8 * _bytes(arg)}"
@@ -71,13 +59,13 @@ def bind(step: Step, capability: tuple[int, int]) -> tuple[Any, list[Buffer | Ma
     recipe = (*types,), (*constants.items(),), (*multiples,), (*options.items(),)
     binary, sizes = _compile(step.kernel, *recipe, capability)
 
-    params = [*_lower(runtime, binary), (0, 8), (0, 8)]  # Two scratch pointers that we never need.
-    if [size for _, size in params] != sizes:
+    # Last come two scratch pointers that we never need.
+    if [*map(_bytes, runtime), 8, 8] != sizes:
         raise RuntimeError(
             f"Triton {triton.__version__} lays out the parameters of {binary.name} in a way that "
             "this puremoe does not know; upgrade it, or set PUREMOE_BACKEND=reference"
         )
-    return binary, [value for value, _ in params]
+    return binary, [*runtime, 0, 0]
 
 
 @cache
@@ -99,22 +87,9 @@ def _compile(
     if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
         return binary, None
     header = binary.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
-    found = re.findall(r"\.param.*? \.[ubs](\d+) .*?_param_\d+(?:\[(\d+)\])?", header)
-    return binary, [int(bits) // 8 * int(count or 1) for bits, count in found]
+    found = re.findall(r"\.param.*? \.[ubs](\d+) .*?_param_\d+", header)
+    return binary, [int(bits) // 8 for bits in found]
 
 
-def _lower(args: list[Any], binary: Any) -> Iterator[tuple[Buffer | Map | int, int]]:
-    """Each parameter's value and size."""
-    choices = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
-    for arg in args:
-        if isinstance(arg, Descriptor):
-            chosen = next(choices)
-            yield Map(arg, chosen["block_size"], chosen["swizzle"]), TENSOR_MAP_BYTES
-            yield from ((size, 4) for size in arg.shape)
-            yield from ((stride, 8) for stride in arg.strides)
-        else:
-            yield arg, 8 if isinstance(arg, Buffer) else _bytes(arg)
-
-
-def _bytes(value: int) -> int:
-    return 4 if value < 1 << 31 else 8
+def _bytes(arg: Buffer | int) -> int:
+    return 8 if isinstance(arg, Buffer) or arg >= 1 << 31 else 4

@@ -1,35 +1,35 @@
 """The few calls to the CUDA driver that loading and launching a kernel take."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 import torch
 
-TENSOR_MAP_BYTES = 128
-
 _MAX_DYNAMIC_SHARED_BYTES = 8  # A CUfunction_attribute.
-_MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+_UINT16 = 1  # A CUtensorMapDataType.
+_MAP_BYTES = 128
 
 
-class Current:
-    """Makes a GPU's context current, and gives torch's current stream on it.
+@contextmanager
+def current(index: int) -> Iterator[c_void_p]:
+    """Make a GPU's context current, and give torch's current stream on it.
 
     A new thread has no context until it calls the CUDA runtime, which a cached allocation does not.
+    Such a thread keeps this one, or cuBLAS would warn of its absence.
     """
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    def __enter__(self) -> c_void_p:
-        stream = c_void_p(torch.cuda.current_stream(self.index).cuda_stream)
-        _call("cuCtxPushCurrent_v2", _context(self.index))
-        return stream
-
-    def __exit__(self, *_: object) -> None:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+    _call("cuCtxGetCurrent", byref(before := c_void_p()))
+    is_other = before.value != _context(index).value
+    if is_other:
+        _call("cuCtxSetCurrent", _context(index))
+    try:
+        yield c_void_p(torch.cuda.current_stream(index).cuda_stream)
+    finally:
+        if is_other and before.value:
+            _call("cuCtxSetCurrent", before)
 
 
 @cache
@@ -53,26 +53,18 @@ def launch(
 
 
 class TensorMap:
-    """Tells Hopper's copy engine how a tensor is laid out. ``address`` is the map's own."""
+    """Describes four axes of 16-bit values to the copy engine. ``address`` is the map's own."""
 
-    def __init__(
-        self,
-        dtype: torch.dtype,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        box: Sequence[int],
-        swizzle: int,
-        is_small: bool,
-    ) -> None:
-        self._memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        self.address = (ctypes.addressof(self._memory) | (TENSOR_MAP_BYTES - 1)) + 1
-        self._head = c_void_p(self.address), _MAP_TYPES[dtype], len(shape)
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], is_small: bool) -> None:
+        self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.address = (ctypes.addressof(self._memory) | (_MAP_BYTES - 1)) + 1
+        self._head = c_void_p(self.address), _UINT16, 4
         self._layout = (
-            (c_uint64 * 5)(*reversed(shape)),
-            (c_uint64 * 5)(*(stride * dtype.itemsize for stride in reversed(strides[:-1]))),
-            (c_uint32 * 5)(*reversed(box)),
-            (c_uint32 * 5)(1, 1, 1, 1, 1),
-            *(0, swizzle, 2, 0),  # No interleaving, 128-byte L2 requests, zeros out of bounds.
+            (c_uint64 * 4)(*reversed(shape)),
+            (c_uint64 * 4)(*(2 * stride for stride in reversed(strides[:-1]))),
+            (c_uint32 * 4)(64, 64, 1, 1),  # The box of ``hopper.cuh``.
+            (c_uint32 * 4)(1, 1, 1, 1),
+            *(0, 3, 2, 0),  # No interleaving; swizzle and ask L2 by 128 bytes; zeros out of bounds.
         )
         self._needs_mending = is_small and _version() <= 13010
         self._pointer: int | None = None

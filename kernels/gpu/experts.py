@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from puremoe.kernels.gpu import operands, tiling
+from puremoe.kernels import spent
+from puremoe.kernels.gpu import hopper, operands
 from puremoe.kernels.gpu.permute import combine_step, gather_step, sum_shares_step
-from puremoe.kernels.gpu.products import Dispatched, Groups, Weight
+from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
 from puremoe.kernels.gpu.program import Buffer, Program
 from puremoe.kernels.gpu.runner import program
 
@@ -60,7 +61,9 @@ def backward(
         zeros = x.new_zeros(x.shape), weights.new_zeros(weights.shape), *map(x.new_zeros, shapes)
         return [grad for grad, need in zip(zeros, needs, strict=True) if need]
     batch = x.shape[:-2]
-    (up, up_sharers), (down, down_sharers) = operands.stack(up, batch), operands.stack(down, batch)
+    (up, up_sharers), (down, down_sharers) = (
+        operands.stack(w, batch, transposed=True) for w in (up, down)
+    )
     grads = _backward(
         *(up, down, x.new_ones((*plan[1].shape, 1)) if needs[3] else None),
         *map(Tensor.contiguous, (dy, x, weights, pre, *plan)),
@@ -68,6 +71,7 @@ def backward(
         activation=activation,
         keep=keep,
         needs=(*needs,),
+        is_spent=spent.claim(pre),
         precision=operands.precision(x),
     )
     if needs[3]:  # The bias's gradient is that of a weight whose input is all ones.
@@ -89,12 +93,14 @@ def _forward(
     save: bool,
     precision: str,
 ) -> list[Buffer]:
-    targets, sources, offsets = plan
-    groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
+    targets, sources, _ = plan
+    groups = _groups(p, x, (up, down), [bias], plan, precision)
     pre = groups.empty(up.shape[-2] if save else 0)
-    rows = _dispatch(p, "activate", x, up.shape[-2], targets, sources)
-    hidden = groups.activate(rows, Weight(up, sharers[0]), bias, pre if save else None, activation)
-    out = groups.matmul(hidden, Weight(down, sharers[1]))
+    rows = _dispatch(groups, x, plan, up.shape[-2], outer=False)
+    hidden = groups.activate(
+        rows, Weight.of(up, sharers[0]), bias, pre if save else None, activation
+    )
+    out = groups.matmul(hidden, Weight.of(down, sharers[1]))
     return [combine_step(p, out, weights, targets, sources), pre]
 
 
@@ -113,29 +119,49 @@ def _backward(
     activation: str,
     keep: int,
     needs: Sequence[bool],
+    is_spent: bool,
     precision: str,
 ) -> list[Buffer]:
-    targets, sources, offsets = plan
-    groups = Groups(p, offsets, sources.shape[-1], x.dtype, precision)
-    d_out = _dispatch(p, "outer", dy, down.shape[-1], targets, sources)
-    d_pre, hidden, shares = groups.pull_back(
-        d_out, Weight(down, sharers[1]), weights, pre, activation
+    targets, sources, _ = plan
+    groups = _groups(p, x, (up, down), [dy, pre], plan, precision, weights)
+    d_out = _dispatch(groups, dy, plan, down.shape[-1], outer=False)
+    d_pre = pre if is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
+    hidden, shares = groups.pull_back(
+        d_out, Weight.of(down, sharers[1]), weights, pre, d_pre, activation
     )
     dx = d_weights = d_up = d_bias = d_down = None
     if needs[4]:  # First, so that its operands are freed before the others are allocated.
+        if isinstance(d_out, Dispatched):
+            d_out = _dispatch(groups, dy, plan, down.shape[-1], outer=True)
         d_down = groups.outer(d_out, hidden, keep)
     if needs[1]:
         d_weights = sum_shares_step(p, x, shares, targets, sources)
     if needs[0]:
-        d_rows = groups.matmul(d_pre, Weight(up, sharers[0]).transposed())
+        d_rows = groups.matmul(d_pre, Weight.of(up, sharers[0]).transposed())
         dx = combine_step(p, d_rows, None, targets, sources)
     if needs[2]:
-        d_up = groups.outer(d_pre, _dispatch(p, "outer", x, up.shape[-2], targets, sources), keep)
+        d_up = groups.outer(d_pre, _dispatch(groups, x, plan, up.shape[-2], outer=True), keep)
     if ones:
         d_bias = groups.outer(d_pre, ones, keep)
     return [grad for grad in (dx, d_weights, d_up, d_bias, d_down) if grad]
 
 
-def _dispatch(p: Program, job: str, x: Buffer, width: int, *plan: Buffer) -> Dispatched:
-    copy = gather_step(p, x, None, *plan) if tiling.copies_rows(job, width) else None
-    return Dispatched(x, plan[1], plan[0].shape[-1], copy)
+def _groups(
+    p: Program,
+    x: Buffer,
+    matrices: Sequence[Buffer],
+    others: Sequence[Buffer | None],
+    plan: Sequence[Buffer],
+    precision: str,
+    weights: Buffer | None = None,
+) -> Groups:
+    args = p, plan[2], plan[1].shape[-1], x.dtype, precision
+    if hopper.fits(p, [x, *others], matrices):
+        return hopper.HopperGroups(*args, plan=plan, weights=weights)
+    return Groups(*args)
+
+
+def _dispatch(groups: Groups, x: Buffer, plan: Sequence[Buffer], width: int, outer: bool) -> Rows:
+    if groups.copies_rows(width, outer):
+        return gather_step(groups.program, x, None, *plan[:2])
+    return Dispatched(x, plan[1], plan[0].shape[-1])

@@ -42,16 +42,16 @@ def launch(
     packed = [_pack(arg) for arg in args]
     values = ctypes.create_string_buffer(b"".join(packed))
     starts = accumulate(map(len, packed[:-1]), initial=ctypes.addressof(values))
-    with driver.Current(device.index) as stream:
+    with driver.current(device.index) as stream:
         params = (ctypes.c_void_p * len(args))(*starts)
         driver.launch(function(kernel, device.index), blocks, threads, 0, stream, params)
 
 
 @cache
-def function(kernel: Kernel, index: int) -> ctypes.c_void_p:
+def function(kernel: Kernel, index: int, shared_bytes: int = 0) -> ctypes.c_void_p:
     """Compile and load ``kernel`` for the GPU ``index``, whose context is current."""
     cubin = nvrtc.cubin(kernel.file, kernel.defines, torch.cuda.get_device_capability(index))
-    return driver.load(cubin, kernel.name, 0, index)
+    return driver.load(cubin, kernel.name, shared_bytes, index)
 
 
 def cdiv(a: int, b: int) -> int:

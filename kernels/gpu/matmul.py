@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from puremoe.kernels.gpu import operands, permute
+from puremoe.kernels.gpu import hopper, operands, permute
 from puremoe.kernels.gpu.products import Groups, Weight
 from puremoe.kernels.gpu.program import Buffer, Program
 from puremoe.kernels.gpu.runner import program
@@ -27,12 +27,14 @@ def grouped_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
 def _matmul(
     p: Program, rows: Buffer, weight: Buffer, offsets: Buffer, sharers: int, precision: str
 ) -> Buffer:
-    groups = Groups(p, offsets, rows.shape[-2], rows.dtype, precision)
-    out = groups.matmul(rows, Weight(weight, sharers))
+    kind = hopper.HopperGroups if hopper.fits(p, [rows], [weight]) else Groups
+    groups = kind(p, offsets, rows.shape[-2], rows.dtype, precision)
+    out = groups.matmul(rows, Weight.of(weight, sharers))
     permute.fill_spare_step(p, out, offsets)
     return out
 
 
 @program
 def _outer(p: Program, a: Buffer, b: Buffer, offsets: Buffer, keep: int, precision: str) -> Buffer:
-    return Groups(p, offsets, a.shape[-2], a.dtype, precision).outer(a, b, keep)
+    kind = hopper.HopperGroups if hopper.fits(p, [a, b]) else Groups
+    return kind(p, offsets, a.shape[-2], a.dtype, precision).outer(a, b, keep)

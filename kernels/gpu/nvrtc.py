@@ -17,7 +17,8 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def cubin(file: str, defines: tuple[str, ...], capability: tuple[int, int]) -> bytes:
     """Machine code for ``csrc/<file>``, with ``defines`` such as ``"VALUE=float"``."""
     sources = {path.name: path.read_bytes() for path in [SOURCES / file, *SOURCES.glob("*.cuh")]}
-    options = ["--std=c++17", "--gpu-architecture=sm_{}{}".format(*capability)]
+    target = "90a" if capability == (9, 0) else "{}{}".format(*capability)  # 90a has wgmma.
+    options = ["--std=c++17", f"--gpu-architecture=sm_{target}"]
     options += [f"-D{define}" for define in defines]
     recipe = repr((sorted(sources.items()), options, _check(nvrtc.nvrtcVersion())))
     path = cache_folder() / f"{Path(file).stem}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"

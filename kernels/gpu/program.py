@@ -33,18 +33,21 @@ class Buffer(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def transposed(self) -> "Buffer":
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
 
 
-class Descriptor(NamedTuple):
-    """A buffer as Hopper's copy engine sees it, a ``block`` at a time."""
+class Map(NamedTuple):
+    """A buffer as Hopper's copy engine is to see it."""
 
     buffer: Buffer
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    block: tuple[int, ...]
 
 
 class Step(NamedTuple):

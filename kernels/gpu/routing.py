@@ -20,6 +20,8 @@ _MIN_RUN = 128
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
+    if _warps(scores.shape[-1]) < 1:
+        return reference.top_k(scores, k)
     return _top_k(scores.contiguous(), k=k)
 
 
@@ -71,7 +73,8 @@ def _for_each_token(
     p: Program, name: str, like: Buffer, *buffers: Buffer, k: int, flags: Sequence[bool] = ()
 ) -> None:
     """``like [T, E]`` gives the sizes, and the type that the kernel is compiled for."""
-    kernel = Kernel("routing.cu", name, (f"VALUE={C_TYPES[like.dtype]}",))
+    defines = f"VALUE={C_TYPES[like.dtype]}", f"SHARE={cdiv(like.shape[-1], 32)}"
+    kernel = Kernel("routing.cu", name, defines)
     tokens = math.prod(like.shape[:-1])
     p.cuda(kernel, cdiv(tokens, 8), 256, *buffers, tokens, like.shape[-1], k, *flags)
 

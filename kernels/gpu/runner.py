@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu import binaries, driver, launch
-from puremoe.kernels.gpu.program import Buffer, Card, Program, Step
+from puremoe.kernels.gpu.program import Buffer, Card, Map, Program, Step
 
 Build = Callable[..., Buffer | Sequence[Buffer]]
 
@@ -56,14 +56,14 @@ class Runner:
     def __init__(
         self, program: Program, given: int, results: Buffer | Sequence[Buffer], device: torch.device
     ) -> None:
-        self.device, self.current = device, driver.Current(device.index)
+        self.index = device.index
         self.results, self.owned = results, program.buffers[given:]
         self.lock = Lock()  # The launches keep their parameters in memory of their own.
-        with self.current:
+        with driver.current(self.index):
             self.launches = [_Launch(step, program.card, device.index) for step in program.steps]
         self.returned = [results] if isinstance(results, Buffer) else results
         scratch = [buffer for buffer in self.owned if buffer not in self.returned]
-        sizes = [launch.cdiv(b.size * b.dtype.itemsize, 512) * 512 for b in scratch]
+        sizes = [launch.cdiv(b.nbytes, 512) * 512 for b in scratch]
         self.arena_bytes, self.in_arena = 0, []
         if sum(sizes) <= _ARENA_BYTES:
             *starts, self.arena_bytes = accumulate(sizes, initial=0)
@@ -85,7 +85,7 @@ class Runner:
             base = arena.data_ptr()
             for slot, start in self.in_arena:
                 pointers[slot] = base + start
-        with self.lock, self.current as stream:
+        with self.lock, driver.current(self.index) as stream:
             for step in self.launches:
                 for slot, shape, _, dtype, _ in step.allocates:
                     live[slot] = new_empty(shape, dtype=dtype)
@@ -103,8 +103,8 @@ class _Launch:
     def __init__(self, step: Step, card: Card, index: int) -> None:
         params: Sequence[Any]
         if isinstance(step.kernel, launch.Kernel):
-            function, params = launch.function(step.kernel, index), step.args
             threads, shared = step.options["threads"], step.options["shared"]
+            function, params = launch.function(step.kernel, index, shared), step.args
         else:
             binary, params = binaries.fit(step, card)
             threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
@@ -121,9 +121,11 @@ class _Launch:
         for i, values in enumerate(members):
             self.params[i] = ctypes.addressof(self.words) + 8 * word
             for value in values:
-                if isinstance(value, binaries.Map):
-                    self.maps.append((_tensor_map(value), value.descriptor.buffer.slot))
-                    self.params[i] = self.maps[-1][0].address
+                if isinstance(value, Map):
+                    is_small = value.buffer.nbytes < 128 << 10
+                    tensor_map = driver.TensorMap(value.shape, value.strides, is_small)
+                    self.maps.append((tensor_map, value.buffer.slot))
+                    self.params[i] = tensor_map.address
                 elif isinstance(value, Buffer):
                     self.pointers.append((word, value.slot))
                 else:
@@ -139,9 +141,3 @@ class _Launch:
         for tensor_map, slot in self.maps:
             tensor_map.point_at(pointers[slot])
         driver.launch(*self.grid, stream, self.params)
-
-
-def _tensor_map(chosen: binaries.Map) -> driver.TensorMap:
-    (buffer, shape, strides, _), box, swizzle = chosen
-    is_small = buffer.size * buffer.dtype.itemsize < 128 << 10
-    return driver.TensorMap(buffer.dtype, shape, strides, box, swizzle, is_small)

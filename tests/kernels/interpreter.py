@@ -16,9 +16,9 @@ def install(monkeypatch):
     monkeypatch.setattr(runner, "card", lambda device: Card((8, 0), 2, 0))
     monkeypatch.setattr(runner, "Runner", Interpreted)
     # The smallest tiles are the quickest here, and give small problems several of them.
-    monkeypatch.setattr(tiling, "tile_rows", lambda *_: 16)
-    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
-    monkeypatch.setattr(tiling, "copies_rows", lambda job, width: width > 32)
+    for rule in "along_rows", "outer":
+        monkeypatch.setattr(tiling, rule, lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
+    monkeypatch.setattr(tiling, "copies_rows", lambda width: width > 32)
     gpu, load = {"matmul": matmul, "experts": experts}, backend.load
     monkeypatch.setattr(backend, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
 

@@ -12,7 +12,7 @@ from puremoe.kernels.gpu import binaries, experts, matmul, nvrtc, permute, routi
 from puremoe.kernels.gpu.launch import Kernel
 from puremoe.kernels.gpu.program import Buffer, Card
 
-COMPILED = []
+COMPILED, VARIANTS = [], set()
 
 
 def compiling_runner(program, given, results, device):
@@ -28,12 +28,12 @@ def compiling_runner(program, given, results, device):
 def compile_step(kernel, card, step=None):
     if isinstance(kernel, Kernel):
         assert kernel.name.encode() in nvrtc.cubin(kernel.file, kernel.defines, card.capability)
-        COMPILED.append({"name": kernel.name, "shared": 0, "features": []})
+        VARIANTS.add((kernel.file, kernel.defines))
+        COMPILED.append((kernel.name, step.options["shared"] if step else 0))
         return
     binary, _ = binaries.fit(step, card)
     assert "atom." not in binary.asm["ptx"]
-    features = [word for word in ("wgmma", "cp.async.bulk") if word in binary.asm["ptx"]]
-    COMPILED.append({"name": binary.name, "shared": binary.metadata.shared, "features": features})
+    COMPILED.append((binary.name, binary.metadata.shared))
 
 
 def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
@@ -60,10 +60,15 @@ if __name__ == "__main__":
     card = Card(capability, 2, int(sys.argv[2]) << 10)
     runner.card, runner.Runner = lambda device: card, compiling_runner
     layer(torch.bfloat16, 4096, 256, 256)
-    layer(torch.bfloat16, 4096, 264, 328)
-    layer(torch.bfloat16, 4096, 256, 2048)
-    layer(torch.float16, 16, 7, 5, "gelu", biased=True)
     layer(torch.float32, 4096, 256, 256, "relu2")
+    before = binaries._compile.cache_info().misses, len(VARIANTS)
+    for tokens in 1, 17, 100_000:
+        layer(torch.bfloat16, tokens, 256, 256)
+        layer(torch.float32, tokens, 256, 256, "relu2")
+    assert (binaries._compile.cache_info().misses, len(VARIANTS)) == before, "it compiled again"
+    layer(torch.bfloat16, 4096, 260, 4100)
+    layer(torch.float16, 4096, 264, 4104, "gelu", biased=True)
+    layer(torch.float16, 16, 7, 5, "gelu", biased=True)
     layer(torch.float64, 16, 32, 32, "reglu")
     for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
         permutations(dtype, 7)

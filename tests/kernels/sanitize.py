@@ -30,6 +30,8 @@ def layer(tokens, dim, hidden, dtype, **options):
 if __name__ == "__main__":
     layer(601, 272, 272, torch.bfloat16)
     layer(333, 272, 1104, torch.bfloat16, capacity=150, expert_bias=True)
+    layer(70, 72, 4104, torch.float16)
+    layer(201, 140, 133, torch.bfloat16, expert_bias=True)
     layer(9, 7, 5, torch.float64, weighting="before", capacity=3)
     layer(9, 7, 5, torch.float64, activation=torch.tanh)
     rows = torch.randn(12, 7, dtype=torch.float64, device="cuda")

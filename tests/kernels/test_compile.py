@@ -29,11 +29,9 @@ def test_the_layers_kernels_compile(arch, shared_kib):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    kernels = json.loads(result.stdout)
-    assert {kernel["name"] for kernel in kernels} == TRITON | CUDA
-    assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
-    on_hopper_units = {k["name"] for k in kernels if k["features"] == ["wgmma", "cp.async.bulk"]}
-    assert on_hopper_units == (TRITON - {"build_table"} if arch == 90 else set())
+    names, shared = zip(*json.loads(result.stdout), strict=True)
+    assert set(names) == TRITON | CUDA | ({"prepare", "product"} if arch == 90 else set())
+    assert max(shared) <= shared_kib * 1024
 
 
 @pytest.fixture
@@ -69,4 +67,4 @@ def test_an_unwritable_cache_is_no_error(cache, monkeypatch):
 
 def test_a_failed_compilation_shows_the_log(cache):
     with pytest.raises(RuntimeError, match='"nonsense" is undefined'):
-        nvrtc.cubin("routing.cu", ("VALUE=nonsense",), (8, 0))
+        nvrtc.cubin("routing.cu", ("VALUE=nonsense", "SHARE=1"), (8, 0))

@@ -17,6 +17,11 @@ struct half {
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
     return x;
   }
+  __device__ static float from_pair(u32 pair, bool high) {
+    half one;
+    one.bits = high ? pair >> 16 : pair;
+    return one;
+  }
 };
 
 struct bfloat16 {
@@ -24,6 +29,9 @@ struct bfloat16 {
   bfloat16() = default;
   __device__ explicit bfloat16(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
   __device__ operator float() const { return __uint_as_float(u32(bits) << 16); }
+  __device__ static float from_pair(u32 pair, bool high) {
+    return __uint_as_float(high ? pair & 0xffff0000u : pair << 16);
+  }
 };
 
 // The type in which to compute with T: float, or double for double.
@@ -37,3 +45,12 @@ template <class Stored, int Count> struct alignas(sizeof(Stored) * Count) Pack {
 };
 
 __device__ inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// The sum of x over this lane and those before it.
+__device__ inline int running_sum(int x) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int lower = __shfl_up_sync(ALL_LANES, x, distance);
+    if (threadIdx.x % 32 >= distance) x += lower;
+  }
+  return x;
+}

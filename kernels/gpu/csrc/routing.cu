@@ -1,4 +1,5 @@
-// Top-k, its softmax weights and their gradient. A warp takes a token.
+// Top-k, its softmax weights and their gradient. A warp takes a token, and each lane SHARE of its
+// experts.
 #include "common.cuh"
 
 using T = VALUE;
@@ -6,32 +7,35 @@ using Real = Wide<T>;
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
-struct Candidate {
-  Real score;
-  int expert;
-  __device__ bool beats(Candidate other) const {
-    return score > other.score || (score == other.score && expert < other.expert);
-  }
-};
+// Integers in the order of the scores, all above zero. NaN ranks as -inf.
+template <class Bits, class Float> __device__ Bits rank_as(Float score) {
+  score = score == score ? score + Float(0) : -__int_as_float(0x7f800000);  // -0 becomes 0.
+  const Bits bits = reinterpret_cast<const Bits&>(score), sign = Bits(1) << (8 * sizeof(Bits) - 1);
+  return bits & sign ? ~bits : bits | sign;
+}
+__device__ inline u32 rank(float score) { return rank_as<u32>(score); }
+__device__ inline u64 rank(double score) { return rank_as<u64>(score); }
 
-// Each round takes the best candidate that the last round's winner beats.
+__device__ inline u32 warp_max(u32 x) { return __reduce_max_sync(ALL_LANES, x); }
+__device__ inline u64 warp_max(u64 x) {
+  const u32 high = warp_max(u32(x >> 32));
+  return u64(high) << 32 | warp_max(x >> 32 == high ? u32(x) : 0);
+}
+
+// Each round takes the best of those that are left, and of equals the first.
 __device__ void choose(const T* scores, int experts, int k, i64* chosen) {
-  const Real infinity = __int_as_float(0x7f800000);
-  Candidate last{infinity, -1};
+  decltype(rank(Real())) left[SHARE];
+  for (int i = 0; i < SHARE; ++i)
+    left[i] = 32 * i + lane() < experts ? rank(Real(scores[32 * i + lane()])) : 0;
   for (int round = 0; round < k; ++round) {
-    Candidate best{-infinity, experts};
-    for (int expert = lane(); expert < experts; expert += 32) {
-      const Real score = scores[expert];
-      const Candidate next{score == score ? score : -infinity, expert};
-      if (last.beats(next) && next.beats(best)) best = next;
-    }
-    for (int distance = 16; distance > 0; distance /= 2) {
-      const Candidate other{__shfl_xor_sync(ALL_LANES, best.score, distance),
-                            __shfl_xor_sync(ALL_LANES, best.expert, distance)};
-      if (other.beats(best)) best = other;
-    }
-    if (lane() == 0) chosen[round] = best.expert;
-    last = best;
+    auto best = left[0];
+    u32 expert = lane();
+    for (int i = 1; i < SHARE; ++i)
+      if (left[i] > best) best = left[i], expert = 32 * i + lane();
+    expert = __reduce_min_sync(ALL_LANES, best == warp_max(best) ? expert : ~0u);
+    for (int i = 0; i < SHARE; ++i)
+      if (expert == 32 * i + lane()) left[i] = 0;
+    if (lane() == 0) chosen[round] = expert;
   }
   __syncwarp();
 }
@@ -59,9 +63,13 @@ extern "C" __global__ void route(const T* logits, Real* probs, Real* weights, i6
   choose(logits, experts, k, chosen);
   const Real top = logits[chosen[0]];
   const auto odds = [&](int expert) { return exp(Real(logits[expert]) - top); };
-  const Real all = warp_sum(experts, odds);
+  Real mine[SHARE], all = 0;
+  for (int i = 0; i < SHARE; ++i)
+    all += mine[i] = 32 * i + lane() < experts ? odds(32 * i + lane()) : 0;
+  all = warp_sum(32, [&](int) { return all; });
   const Real total = normalize ? warp_sum(k, [&](int i) { return odds(chosen[i]); }) : all;
-  for (int expert = lane(); expert < experts; expert += 32) probs[expert] = odds(expert) / all;
+  for (int i = 0; i < SHARE; ++i)
+    if (32 * i + lane() < experts) probs[32 * i + lane()] = mine[i] / all;
   for (int i = lane(); i < k; i += 32) weights[i] = odds(chosen[i]) / total, kept[i] = true;
 }
 

@@ -84,11 +84,7 @@ extern "C" __global__ void place(Queue queue, const int* chunk_counts, int* targ
   if (threadIdx.x < 32) {  // The totals become their running sum.
     int carry = 0;
     for (int base = 0; base < experts; base += 32) {
-      int sum = base + lane < experts ? starts[base + lane + 1] : 0;
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const int lower = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (lane >= distance) sum += lower;
-      }
+      const int sum = running_sum(base + lane < experts ? starts[base + lane + 1] : 0);
       if (base + lane < experts) starts[base + lane + 1] = carry + sum;
       carry += __shfl_sync(ALL_LANES, sum, 31);
     }

@@ -1,7 +1,4 @@
-"""Loading, multiplying and storing blocks. Every address is computed in 64 bits.
-
-An operand is a pointer, or a descriptor for Hopper's copy engine if its stride is ``None``.
-"""
+"""Loading, multiplying and storing blocks. Every address is computed in 64 bits."""
 
 import triton
 import triton.language as tl
@@ -39,23 +36,13 @@ def load_weight(
     depth: tensor,
     N: constexpr,
     K: constexpr,
-    TRANSPOSED: constexpr,
 ) -> tensor:
     """``weight[stack, expert, n : n + N, k : k + K].T``, for ``at = (stack, expert, n, k)``."""
     stack, expert, n, k = at
-    if strides is None:
-        if TRANSPOSED:
-            block = weight.load([stack, expert, k, n]).reshape(K, N)
-        else:
-            block = weight.load([stack, expert, n, k]).reshape(N, K).T
-    else:
-        outs, ins = n + tl.arange(0, N), k + tl.arange(0, K)
-        matrix = weight + stack.to(tl.int64) * strides[0] + expert.to(tl.int64) * strides[1]
-        places = outs.to(tl.int64)[None, :] * strides[2] + ins.to(tl.int64)[:, None] * strides[3]
-        block = tl.load(
-            matrix + places, (outs < width)[None, :] & (ins < depth)[:, None], other=0.0
-        )
-    return block
+    outs, ins = n + tl.arange(0, N), k + tl.arange(0, K)
+    matrix = weight + stack.to(tl.int64) * strides[0] + expert.to(tl.int64) * strides[1]
+    places = outs.to(tl.int64)[None, :] * strides[2] + ins.to(tl.int64)[:, None] * strides[3]
+    return tl.load(matrix + places, (outs < width)[None, :] & (ins < depth)[:, None], other=0.0)
 
 
 @triton.jit

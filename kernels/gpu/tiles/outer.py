@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
-from triton.tools.ragged_tma import load_ragged
 
 from puremoe.kernels.gpu.tiles.blocks import (
     accumulator,
@@ -23,11 +22,9 @@ def outer(
     summed: tensor,
     rows: tensor,
     a: tensor,
-    a_stride: tensor,
     a_sources: tensor,
     height: tensor,
     b: tensor,
-    b_stride: tensor,
     b_sources: tensor,
     width: tensor,
     tokens: tensor,
@@ -52,8 +49,8 @@ def outer(
         start, end = group_rows(offsets, batch * experts + matrix % experts, experts, rows)
         for k in range(0, end - start, K):
             span = start, end, k, batch, tokens, choices
-            left = _rows(a, a_stride, a_sources, span, m, height, K, M)
-            right = _rows(b, b_stride, b_sources, span, n, width, K, N)
+            left = _rows(a, a_sources, span, m, height, K, M)
+            right = _rows(b, b_sources, span, n, width, K, N)
             total = multiply_add(left.T, right, total, PRECISION)
     out += matrix.to(tl.int64) * height * width
     outs, ins = m + tl.arange(0, M), n + tl.arange(0, N // 2)
@@ -65,7 +62,6 @@ def outer(
 @triton.jit
 def _rows(
     x: tensor,
-    stride: tensor,
     sources: tensor,
     span: tl.tuple,
     column: tensor,
@@ -75,12 +71,8 @@ def _rows(
 ) -> tensor:
     """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN."""
     start, end, k, batch, tokens, choices = span
-    if stride is None:
-        block = load_ragged(x, start, end - start, [k, column])
-    else:
-        rows = start + k + tl.arange(0, K)
-        live = rows < end
-        if sources is not None:
-            rows = token_of(sources, rows, live, batch, tokens, choices)
-        block = load(x, stride, rows, live, column + tl.arange(0, N), width)
-    return block
+    rows = start + k + tl.arange(0, K)
+    live = rows < end
+    if sources is not None:
+        rows = token_of(sources, rows, live, batch, tokens, choices)
+    return load(x, width, rows, live, column + tl.arange(0, N), width)

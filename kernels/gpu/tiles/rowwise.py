@@ -27,7 +27,6 @@ _COUNTS = ["experts", "sharers", "stacks", "tokens", "all_rows"]  # These never 
 def plain(
     table: tensor,
     a: tensor,
-    a_stride: tensor,
     weight: tensor,
     weight_strides: tl.tuple,
     experts: tensor,
@@ -36,25 +35,23 @@ def plain(
     width: tensor,
     depth: tensor,
     out: tensor,
-    TRANSPOSED: constexpr,
     PRECISION: constexpr,
     M: constexpr,
     N: constexpr,
     K: constexpr,
-    FLATTEN: constexpr,
 ) -> None:
     """``out = a @ weight.T``."""
     height, across = tl.load(table), tl.cdiv(width, N)
-    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0)):
         start, end, group, column = locate(table, tile, height, across)
         stack, expert, n = group // experts // sharers % stacks, group % experts, column * N
-        total = accumulator(out, M, N)
+        rows, total = start + tl.arange(0, M), accumulator(out, M, N)
         for k in range(0, depth, K):
-            block = _rows(a, a_stride, start, start + tl.arange(0, M), end, k, depth, K)
+            block = load(a, depth, rows, rows < end, k + tl.arange(0, K), depth)
             at = stack, expert, n, k
-            matrix = load_weight(weight, weight_strides, at, width, depth, N, K, TRANSPOSED)
+            matrix = load_weight(weight, weight_strides, at, width, depth, N, K)
             total = multiply_add(block, matrix, total, PRECISION)
-        rows, columns = start + tl.arange(0, M), n + tl.arange(0, N // 2)
+        columns = n + tl.arange(0, N // 2)
         left, right = halves(total)
         store(out, width, rows, rows < end, columns, width, left)
         store(out, width, rows, rows < end, columns + N // 2, width, right)
@@ -64,7 +61,6 @@ def plain(
 def activate(
     table: tensor,
     x: tensor,
-    x_stride: tensor,
     weight: tensor,
     weight_strides: tl.tuple,
     experts: tensor,
@@ -80,33 +76,31 @@ def activate(
     hidden: tensor,
     CURVE: constexpr,
     GATED: constexpr,
-    TRANSPOSED: constexpr,
     PRECISION: constexpr,
     M: constexpr,
     N: constexpr,
     K: constexpr,
-    FLATTEN: constexpr,
 ) -> None:
     """``pre = x[token] @ weight.T + bias`` and ``hidden = activate(pre)``, ``width`` units wide."""
     height, across = tl.load(table), tl.cdiv(width, N)
     full = 2 * width if GATED else width
-    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0)):
         start, end, group, column = locate(table, tile, height, across)
         stack, expert, n = group // experts // sharers % stacks, group % experts, column * N
         rows = start + tl.arange(0, M)
         token = token_of(sources, rows, rows < end, group // experts, tokens, choices)
         gate, up = accumulator(hidden, M, N), accumulator(hidden, M, N)
         for k in range(0, depth, K):
-            block = _rows(x, x_stride, start, token, end, k, depth, K)
+            block = load(x, depth, token, rows < end, k + tl.arange(0, K), depth)
             at = stack, expert, n, k
-            matrix = load_weight(weight, weight_strides, at, full, depth, N, K, TRANSPOSED)
+            matrix = load_weight(weight, weight_strides, at, full, depth, N, K)
             if GATED:
                 at = stack, expert, width + n, k
-                other = load_weight(weight, weight_strides, at, full, depth, N, K, TRANSPOSED)
+                other = load_weight(weight, weight_strides, at, full, depth, N, K)
             gate = multiply_add(block, matrix, gate, PRECISION)
             if GATED:
                 up = multiply_add(block, other, up, PRECISION)
-        rows, columns = start + tl.arange(0, M), n + tl.arange(0, N)
+        columns = n + tl.arange(0, N)
         if bias is not None:
             biases = bias + group.to(tl.int64) * full + columns
             gate += tl.load(biases, columns < width, other=0.0)[None, :]
@@ -124,7 +118,6 @@ def activate(
 def pull_back(
     table: tensor,
     dy: tensor,
-    dy_stride: tensor,
     weight: tensor,
     weight_strides: tl.tuple,
     experts: tensor,
@@ -143,12 +136,10 @@ def pull_back(
     d_scales: tensor,
     CURVE: constexpr,
     GATED: constexpr,
-    TRANSPOSED: constexpr,
     PRECISION: constexpr,
     M: constexpr,
     N: constexpr,
     K: constexpr,
-    FLATTEN: constexpr,
     PIECE: constexpr,
 ) -> None:
     """Everything that depends on ``dy[token] @ weight.T``, so that it is never written.
@@ -157,43 +148,22 @@ def pull_back(
     from ``pre``. Each column of tiles writes its share to its own row of ``d_scales``.
     """
     height, across = tl.load(table), tl.cdiv(width, N)
-    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0)):
         start, end, group, column = locate(table, tile, height, across)
         stack, expert, n = group // experts // sharers % stacks, group % experts, column * N
         rows = start + tl.arange(0, M)
         token = token_of(sources, rows, rows < end, group // experts, tokens, choices)
         total = accumulator(pre, M, N)
         for k in range(0, depth, K):
-            block = _rows(dy, dy_stride, start, token, end, k, depth, K)
+            block = load(dy, depth, token, rows < end, k + tl.arange(0, K), depth)
             at = stack, expert, n, k
-            matrix = load_weight(weight, weight_strides, at, width, depth, N, K, TRANSPOSED)
+            matrix = load_weight(weight, weight_strides, at, width, depth, N, K)
             total = multiply_add(block, matrix, total, PRECISION)
-        rows = start + tl.arange(0, M)
         assignment = group // experts * tokens * choices + tl.load(sources + rows, rows < end, 0)
         scale = tl.load(scales + assignment, rows < end, other=0.0)[:, None]
         buffers = pre, d_pre, scaled_hidden
         dots = _finish(total, scale, buffers, rows, rows < end, n, width, CURVE, GATED, PIECE)
         tl.store(d_scales + column.to(tl.int64) * all_rows + rows, dots, rows < end)
-
-
-@triton.jit
-def _rows(
-    x: tensor,
-    stride: tensor,
-    start: tensor,
-    places: tensor,
-    end: tensor,
-    k: tensor,
-    depth: tensor,
-    K: constexpr,
-) -> tensor:
-    """A step of a tile's rows. They lie at ``places``, or for a descriptor in order."""
-    if stride is None:
-        block = x.load([start, k])  # Rows past the group's end are computed, and not kept.
-    else:
-        live = start + tl.arange(0, places.shape[0]) < end
-        block = load(x, stride, places, live, k + tl.arange(0, K), depth)
-    return block
 
 
 @triton.jit

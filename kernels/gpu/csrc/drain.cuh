@@ -1,0 +1,112 @@
+// Finishing one tile while the tensor cores work on the next.
+//
+// A warpgroup rounds its 64 x 256 sums, which frees their registers at once. The left half waits in
+// shared memory, and the right half in 32 registers until the left is gone. Between the next tile's
+// steps, each warp passes its 16 rows to the ending in pieces of 4 rows by 64 columns.
+#pragma once
+#include "endings.cuh"
+
+// Where a warpgroup's results go.
+struct Patch {
+  int row, end, column, group;
+};
+
+template <class Ending, bool Transposed> struct Drain {
+  static constexpr u32 PARTS = Ending::PARTS, PIECES = 16 / PARTS;
+  static constexpr u32 BURST = Ending::BURST, CALLS = PIECES / BURST;
+
+  const Ending& ending;
+  const u32 width;             // In packs.
+  unsigned char* const boxes;  // Two of them.
+  u32 piece = PIECES;
+  Patch patch;
+  u32 held[32];
+  typename Ending::Inputs inputs;
+  float row_sums[4];  // This lane's terms, with the current row's first.
+  int span, credit;
+
+  // The last tile must be gone.
+  __device__ void take(Sums& sums, Patch where) {
+    patch = where, piece = 0;
+    ending.shift(sums, spot(0, 0, 0));
+#pragma unroll
+    for (int i = 0; i < 32; ++i) held[i] = round_pair(sums.at[2 * i], sums.at[2 * i + 1]);
+    stage();
+#pragma unroll
+    for (int i = 0; i < 32; ++i) held[i] = round_pair(sums.at[64 + 2 * i], sums.at[65 + 2 * i]);
+    for (float& sum : row_sums) sum = 0;
+    fetch();
+  }
+
+  // Spreads the pieces over the next `steps` calls of step. A piece can outlast a step, so the two
+  // warpgroups take turns where there is room.
+  __device__ void pace(int steps, int side) {
+    span = min(steps, int(4 * PIECES));
+    credit = side ? max(0, span / 2 - 1) : span - 1;
+  }
+
+  __device__ void step() {
+#pragma unroll 1
+    for (credit += CALLS; credit >= span && piece < PIECES; credit -= span) {
+      if (piece == PIECES / 2) stage();
+      __builtin_assume(piece % BURST == 0);
+      Values results[BURST][PARTS];
+#pragma unroll
+      for (u32 i = 0; i < BURST; ++i) {
+        const u32 pack = pack_in_box(first_row() + (piece | i) % 4 * 4 + lane() / 8, lane() % 8);
+        for (u32 part = 0; part < PARTS; ++part)
+          results[i][part] = *(const Values*)(boxes + (piece / 4 * PARTS % 2 + part) * BOX_BYTES + pack);
+      }
+#pragma unroll
+      for (u32 i = 0; i < BURST; ++i) {
+        const Spot at = spot(piece | i);
+        if constexpr (Ending::SUMS) add_up(at.live ? ending.finish(at, results[i], inputs) : 0);
+        else if (at.live) ending.finish(at, results[i], inputs);
+      }
+      piece += BURST;
+      fetch();
+    }
+  }
+
+ private:
+  __device__ static u32 lane() { return threadIdx.x % 32; }
+  __device__ static u32 first_row() { return threadIdx.x % 128 / 32 * 16; }
+
+  __device__ Spot spot(u32 piece) const { return spot(piece % 4 * 4 + lane() / 8, piece / 4, lane() % 8); }
+  __device__ Spot spot(u32 row, u32 box, u32 pack) const {
+    row += patch.row + first_row() + (Transposed ? box * BOX : 0);
+    const u32 column = u32(patch.column) / 8 + pack + (Transposed ? 0 : box * 8);
+    return {row, column, width, u32(patch.group), row < patch.end && column < width};
+  }
+
+  __device__ void fetch() {
+    if (const Spot at = spot(piece); piece < PIECES && at.live) ending.fetch(at, inputs);
+    if (const Spot at = spot(piece + 2); piece + 2 < PIECES && at.live) ending.foresee(at);
+  }
+
+  __device__ void add_up(float term) {
+    term += row_sums[0];
+    for (int i = 0; i < 3; ++i) row_sums[i] = row_sums[i + 1];
+    row_sums[3] = term;
+    if (piece < PIECES - 4) return;
+    for (int distance = 1; distance < 8; distance *= 2)
+      term += __shfl_xor_sync(ALL_LANES, term, distance);
+    const Spot at = spot(piece % 4 * 4 + lane() / 8, 0, 0);
+    if (at.live && lane() % 8 == 0) ending.keep_sum(at, term);
+  }
+
+  // Only a transposed tile passes between warps.
+  __device__ static void sync() { Transposed ? sync_warpgroup() : __syncwarp(); }
+
+  __device__ void stage() {
+    sync();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 down = first_row() / 8 + lane() / 8 % 2, across = i % 4 * 2 + lane() / 16;
+      const u32 pack = Transposed ? pack_in_box(across * 8 + lane() % 8, down)
+                                  : pack_in_box(down * 8 + lane() % 8, across);
+      store_matrices<Transposed>(shared_address(boxes) + i / 4 * BOX_BYTES + pack, held + 4 * i);
+    }
+    sync();
+  }
+};
