@@ -115,6 +115,57 @@ INLINE int sweep_bfloat_pairs(const Step<float> step, const Chunk& chunk) {
   return 2 * words;
 }
 
+// With float16 throughout, the long chain through the root and the division keeps the processor
+// waiting. So this is Step::apply, operation for operation, cut into two passes over a small block.
+// Each takes a cache line from one column at a time, as columns can evict each other's lines.
+// Returns how many elements it did.
+INLINE int sweep_half_blocks(const Step<float> step, const Chunk& chunk) {
+  constexpr int LINE = 32 / LANES, BLOCK = 8 * LINE;  // In vectors.
+  const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
+                      chunk.input(NU, 2)};
+  char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
+  const auto get = [&](Column c, i64 i) __attribute__((always_inline)) {
+    Shorts x;
+    std::memcpy(&x, in[c] + i * sizeof x, sizeof x);
+    return from_half(x);
+  };
+  const auto put = [&](Column c, i64 i, const Floats* line) __attribute__((always_inline)) {
+    for (int k = 0; k < LINE; ++k) store(FLOAT16, out[c], (i + k) * LANES, LANES, line[k]);
+  };
+  // With AVX-512 the divider is the bottleneck, so half of the roots wait for the second pass,
+  // where the multipliers have time for them. With narrower vectors they have none.
+  const auto deferred = [](int k) { return LANES == 16 && k % 2; };
+
+  const int vectors = chunk.size / (BLOCK * LANES) * BLOCK;
+  for (i64 start = 0; start < vectors; start += BLOCK) {
+    Floats m[BLOCK], roots[BLOCK];
+    for (i64 j = 0, i = start; j < BLOCK; j += LINE, i += LINE) {
+      // Each pass prefetches two columns, so that memory is never idle.
+      for (const Column c : {GRAD, MU}) prefetch(in[c] + i * sizeof(Shorts));
+      Floats g[LINE], v[LINE];
+      for (int k = 0; k < LINE; ++k) g[k] = get(GRAD, i + k) * step.grad_scale;
+      for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, i + k);
+      for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, i + k) + step.a2 * g[k] * g[k];
+      for (int k = 0; k < LINE; ++k) roots[j + k] = deferred(k) ? v[k] : root(v[k]);
+      put(NU, i, v);
+      for (int k = 0; k < LINE; ++k) m[j + k] = step.b1 * get(MU, i + k) + step.a1 * g[k];
+      put(MU, i, m + j);
+    }
+    for (i64 j = 0, i = start; j < BLOCK; j += LINE, i += LINE) {
+      for (const Column c : {PARAM, NU}) prefetch(in[c] + i * sizeof(Shorts));
+      Floats p[LINE];
+      for (int k = 0; k < LINE; ++k) {
+        if (deferred(k)) roots[j + k] = root_by_multiplying(roots[j + k]);
+        const Floats scale = roots[j + k] * step.unbias_root + step.eps;
+        p[k] = get(PARAM, i + k);
+        p[k] -= step.lr * (m[j + k] * step.unbias_mu / scale + step.decay * p[k]);
+      }
+      put(PARAM, i, p);
+    }
+  }
+  return vectors * LANES;
+}
+
 // An Adam step with the usual dtypes gets a loop of its own, with nothing left to test inside it.
 // Returns how many elements it did: none unless these are its dtypes.
 template <Dtype Values, Dtype State>
@@ -123,6 +174,7 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
   if (step.skip || !step.has_mu || !step.has_nu || step.has_residual != (Values != State)) return 0;
   step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
   if constexpr (State == BFLOAT16) return sweep_bfloat_pairs(step, chunk);
+  if constexpr (State == FLOAT16) return sweep_half_blocks(step, chunk);
   const int whole = chunk.size / LANES * LANES;
   sweep(step, chunk, {Values, Values, State}, 0, whole, LANES);
   return whole;

@@ -71,6 +71,26 @@ template <class Values> INLINE Values root(Values x) {
   return x;
 }
 
+// The same bits as root. With AVX-512 it leaves the divider free.
+INLINE Floats root_by_multiplying(Floats x) {
+#if defined(__AVX512F__)
+  // The residual of a tiny value would underflow. Zeros are too common to branch on.
+  constexpr uint32_t TINY = (127 - 64) << 23, INFINITE = 255 << 23;
+  const __mmask16 nonzero = _mm512_test_epi32_mask(__m512i(x), __m512i(x));
+  const __m512i above = __m512i(Words(x) - TINY), range = _mm512_set1_epi32(INFINITE - TINY);
+  if (__builtin_expect(_mm512_mask_cmpge_epu32_mask(nonzero, above, range), 0)) return root(x);
+
+  // Markstein's iteration. It rounds correctly from any estimate that has 14 good bits.
+  const Floats estimate = _mm512_maskz_rsqrt14_ps(nonzero, x);
+  Floats y = x * estimate, slope = 0.5f * estimate;
+  const Floats error = _mm512_fnmadd_ps(y, slope, _mm512_set1_ps(0.5f));
+  y = _mm512_fmadd_ps(y, error, y), slope = _mm512_fmadd_ps(slope, error, slope);
+  return _mm512_fmadd_ps(_mm512_fnmadd_ps(y, y, x), slope, y);
+#else
+  return root(x);
+#endif
+}
+
 INLINE Floats from_bfloat(Shorts x) { return Floats(widen(x) << 16); }
 
 // The nearest bfloat16, ties to even, in each word's high half. A NaN's low half must be zero.
@@ -80,12 +100,14 @@ INLINE Shorts to_bfloat(Floats x) {
   return convert<uint16_t>((round_to_high_half(x) | Words(x != x)) >> 16);
 }
 
+// Ask for what comes a little later: the processor's own prefetcher stops at the end of each page.
+INLINE void prefetch(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + 1024); }
+
 // Memory may have any alignment. Lanes from `count` on read as zero, and are not written.
 template <class T> INLINE Vector<T> read(const void* base, i64 i, int count) {
   Vector<T> x = {};
   const T* source = static_cast<const T*>(base) + i;
-  // The processor's own prefetcher stops at the end of each page.
-  __builtin_prefetch(reinterpret_cast<const char*>(source) + 1024);
+  prefetch(source);
   std::memcpy(&x, source, count * sizeof(T));
   return x;
 }
