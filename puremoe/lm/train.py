@@ -19,6 +19,7 @@ from puremoe.lm import text
 from puremoe.lm.model import Model, Params, apply, init, specs
 
 LAYOUT = pm.Parallel("ep", data="dp")
+_BIAS_RATE = 1e-2  # The usual 1e-3 would need thousands of steps to even out the load.
 _WARM_STEPS = 3  # These compile kernels, and so are left out of the speed.
 
 
@@ -78,7 +79,7 @@ def make_step(model: Model, recipe: Recipe, optimizer: Any) -> Callable[..., Any
         )
         if model.router == "biased":
             memory = [
-                {**old, "bias": pm.update_bias(old["bias"], routing, axis=model.axis)}
+                {**old, "bias": pm.update_bias(old["bias"], routing, _BIAS_RATE, axis=model.axis)}
                 for old, routing in zip(memory, routings, strict=True)
             ]
         loads = _loads(routings, model) if recipe.record else ()
