@@ -9,6 +9,7 @@ from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
 from puremoe.pure.optim.recipe import Recipe, moments
+from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
 SLOTS = ("mu", "nu", "residual")
@@ -50,6 +51,8 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
         return tree.unflatten(structure, values) if any(d is not None for d in dtypes) else ()
 
     first = leaves[0] if leaves else torch.zeros(())
+    if frames():  # What is made from a shard varies on a simulated mesh, and these are replicated.
+        first = torch.zeros((), device=first.device)
     count, norm = (first.new_zeros((), dtype=dtype) for dtype in (torch.int64, torch.float32))
     return OptimizerState(count, slot(0), slot(1), slot(2), norm)
 

@@ -101,12 +101,7 @@ def shard_optimizer(
         return x if dim is None else unshard(x, name, dim=dim)
 
     def init(params: Tree) -> OptimizerState:
-        state = optimizer.init(move(keep, params, iter))
-        # These are made from the first leaf, which a simulated mesh would take to mean varying.
-        count, norm = (
-            torch.zeros((), dtype=x.dtype, device=x.device) for x in (state.count, state.grad_norm)
-        )
-        return state._replace(count=count, grad_norm=norm)
+        return optimizer.init(move(keep, params, iter))
 
     def step(
         params: Tree, grads: Tree, state: OptimizerState, **options: Any

@@ -67,6 +67,19 @@ def test_the_norm_counts_each_entry_once_and_is_differentiable_on_a_rank(world):
     torch.testing.assert_close(actual, (expected, expected[1], slope), rtol=1e-10, atol=1e-10)
 
 
+@on()
+def test_a_state_made_on_the_ranks_leaves_replicated_values_replicated(world):
+    params, adam = draw(world), pm.adamw(0.1)  # The first leaf is cut.
+    expected = adam.step(params, params, adam.init(params))
+    step = pm.shard_map(
+        lambda params: adam.step(params, params, adam.init(params), specs=SPECS),
+        world.mesh(dp=2, ep=2),
+        in_specs=(SPECS,),
+        out_specs=(SPECS, pm.state_specs(expected[1], SPECS)),
+    )
+    torch.testing.assert_close(step(params), expected)
+
+
 @pytest.mark.parametrize("way", ["specs", "complete", "shares", "both axes"])
 @on()
 def test_steps_are_those_of_one_device_and_all_ranks_skip_together(world, way):
