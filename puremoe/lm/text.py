@@ -2,6 +2,7 @@
 
 import codecs
 import sysconfig
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -90,7 +91,7 @@ def _read_path(path: Path) -> list[bytes]:
 
 
 def _decode(path: Path) -> bytes | None:
-    """A file as UTF-8 with Unix line ends, or ``None`` if it is binary."""
+    """A file as UTF-8 with Unix line ends and composed accents, or ``None`` if it is binary."""
     raw = path.read_bytes()
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
     if encoding is None and 0 in raw:
@@ -104,7 +105,8 @@ def _decode(path: Path) -> bytes | None:
             text = raw.decode(name)
         except UnicodeDecodeError:
             continue
-        return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n").encode()
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+        return None if "\0" in text else text.encode()
     return None
 
 

@@ -2,6 +2,7 @@ import codecs
 import json
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 from unittest import mock
 
@@ -117,6 +118,7 @@ SAVED = {
     "UTF-16": SAMPLE.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16, big end": codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
     "UTF-16, unmarked": SAMPLE.encode("utf-16-le"),
+    "accents apart": unicodedata.normalize("NFD", SAMPLE).encode(),
     "UTF-32": SAMPLE.encode("utf-32"),
     "Windows-1252": SAMPLE.encode("cp1252"),
 }
