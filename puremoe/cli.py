@@ -17,6 +17,7 @@ from puremoe import helloworld, launch
 from puremoe.kernels import backend
 from puremoe.lm import chart, text, train
 from puremoe.lm.model import ROUTERS, Model
+from puremoe.plot.canvas import require_matplotlib
 from puremoe.pure import tree
 
 SIZES = {  # On a CPU, on a GPU, and what it is.
@@ -153,8 +154,10 @@ def _train(args: argparse.Namespace) -> None:
             path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))
         ):
             raise ValueError(f"{flag} {path} cannot be written; name a file in a folder")
-    if args.plot:
-        chart.check(args.plot)
+    if args.plot:  # Better to fail now than once the training is over.
+        require_matplotlib()
+        if args.plot.suffix.lower() not in chart.SUFFIXES:
+            raise ValueError(f"--plot {args.plot} must end in {' or '.join(chart.SUFFIXES)}")
     data, held_out = text.split(text.read(args.text).to(args.device), context)
     kernels = backend.name(args.device)
     ranks = launch.ranks()

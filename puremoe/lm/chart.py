@@ -5,14 +5,8 @@ from pathlib import Path
 
 import puremoe as pm
 from puremoe.lm.train import History
-from puremoe.plot.canvas import require_matplotlib
 
-
-def check(path: Path) -> None:
-    """Raise now what would otherwise be raised once the training is over."""
-    require_matplotlib()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-        raise ValueError(f"--plot {path} must end in .png, .svg, .pdf or .jpg")
+SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
 
 
 def save(path: Path, history: History, heldout_bits: float, unigram_bits: float) -> None:
