@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard kernels/cpu/csrc/*) kernels/gpu/csrc/adam.cuh
 
-.PHONY: demo test test-slow lint sanitize
+.PHONY: demo test test-slow notebooks docs lint sanitize
 
 demo: $(VENV)/installed
 	$(BIN)/python -m puremoe train
@@ -14,6 +14,14 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m 'slow and not gpu'
+
+# Two at a time with a thread each: the models are too small to keep two threads busy.
+notebooks: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet ipykernel nbclient
+	ls notebooks/*.ipynb | OMP_NUM_THREADS=1 xargs -n 1 -P 2 $(BIN)/jupyter-execute --timeout 600
+
+docs: $(VENV)/installed
+	$(BIN)/python -m docs.generate
 
 lint: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet ruff mypy import-linter

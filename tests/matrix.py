@@ -1,6 +1,7 @@
 """The transform matrix. Every differentiable operation joins it, beside an independent oracle:
 
     @each_transform
+    @pytest.mark.covers("Its row in docs/composition.md")
     def test_under_transforms(transform):
         check(transform, f, oracle, a, b)
 
@@ -105,6 +106,7 @@ def through_backward(loss, a, b):
 
 @case
 def _value(f, oracle, a, b):
+    """The plain call, also in inference mode."""
     with torch.inference_mode():
         inferred = f(a, b)
     return (f(a, b), inferred), (oracle(a, b),) * 2
@@ -112,22 +114,26 @@ def _value(f, oracle, a, b):
 
 @case
 def _backward(f, oracle, a, b):
+    """`.backward()`."""
     return through_backward(scalar(f), a, b), autograd(scalar(oracle), a, b)
 
 
 @case
 def _double_backward(f, oracle, a, b):
+    """`torch.autograd.grad` of its own result."""
     return [autograd_hvp(scalar(g), (a, b), like((a, b), 1)) for g in (f, oracle)]
 
 
 @case
 def _checkpoint(f, oracle, a, b):
+    """`.backward()` through `torch.utils.checkpoint`."""
     loss = scalar(lambda a, b: checkpoint(f, a, b, use_reentrant=False))
     return through_backward(loss, a, b), autograd(scalar(oracle), a, b)
 
 
 @case
 def _duals(f, oracle, a, b):
+    """`torch.autograd.forward_ad`."""
     direction = like((a, b), 1)
     with forward_ad.dual_level():
         out = f(*tree_map(forward_ad.make_dual, (a, b), direction))
@@ -137,16 +143,19 @@ def _duals(f, oracle, a, b):
 
 @case
 def _grad(f, oracle, a, b):
+    """`grad`, of both arguments."""
     return grad(scalar(f), BOTH)(a, b), autograd(scalar(oracle), a, b)
 
 
 @case
 def _grad_of_each(f, oracle, a, b):
+    """`grad`, of one argument at a time."""
     return tuple(grad(scalar(f), i)(a, b) for i in BOTH), autograd(scalar(oracle), a, b)
 
 
 @case
 def _vjp(f, oracle, a, b):
+    """`vjp`."""
     out, pullback = vjp(f, a, b)
     cotangent = like(out, 1)
     return pullback(cotangent), autograd(lambda *xs: dot(oracle(*xs), cotangent), a, b)
@@ -154,12 +163,14 @@ def _vjp(f, oracle, a, b):
 
 @case
 def _jvp(f, oracle, a, b):
+    """`jvp`."""
     direction = like((a, b), 1)
     return jvp(f, (a, b), direction), (oracle(a, b), autograd_jvp(oracle, (a, b), direction))
 
 
 @case
 def _jacrev(f, oracle, a, b):
+    """`jacrev`."""
     weights = variants(like(oracle(a, b), 1), 3)
     actual = jacrev(lambda *xs: (f(*xs) * stack(weights)).reshape(3, -1).sum(1), BOTH)(a, b)
     rows = [autograd(lambda *xs, w=w: dot(oracle(*xs), w), a, b) for w in weights]
@@ -168,6 +179,7 @@ def _jacrev(f, oracle, a, b):
 
 @case
 def _jacfwd(f, oracle, a, b):
+    """`jacfwd`."""
     (g, origin), (truth, _) = on_a_plane(f, a, b), on_a_plane(oracle, a, b)
     columns = [autograd_jvp(truth, (origin,), (e,)) for e in torch.eye(2).to(origin)]
     return jacfwd(g)(origin), stack(columns, -1)
@@ -175,6 +187,7 @@ def _jacfwd(f, oracle, a, b):
 
 @case
 def _hessian(f, oracle, a, b):
+    """`hessian`, and `jacrev(jacrev(f))`."""
     (g, origin), (truth, _) = on_a_plane(scalar(f), a, b), on_a_plane(scalar(oracle), a, b)
     expected = torch.autograd.functional.hessian(truth, origin)
     return (hessian(g)(origin), jacrev(jacrev(g))(origin)), (expected, expected)
@@ -182,6 +195,7 @@ def _hessian(f, oracle, a, b):
 
 @case
 def _jvp_of_jvp(f, oracle, a, b):
+    """`jvp` of `jvp`."""
     u, v = like((a, b), 1), like((a, b), 2)
     actual = jvp(lambda *xs: jvp(scalar(f), xs, u)[1], (a, b), v)[1]
     return actual, dot(autograd_hvp(scalar(oracle), (a, b), u), v)
@@ -189,6 +203,7 @@ def _jvp_of_jvp(f, oracle, a, b):
 
 @case
 def _second_order(f, oracle, a, b):
+    """`jvp` of `grad`, `grad` of `jvp`, and `grad` of `grad`."""
     u, loss = like((a, b), 1), scalar(f)
     actual = (
         jvp(grad(loss, BOTH), (a, b), u)[1],
@@ -200,6 +215,7 @@ def _second_order(f, oracle, a, b):
 
 @case
 def _third_order(f, oracle, a, b):
+    """`grad` of `grad` of `grad`."""
     u, v = like((a, b), 1), like((a, b), 2)
     curvature = grad(lambda *xs: dot(grad(scalar(f), BOTH)(*xs), u), BOTH)
     actual = grad(lambda *xs: dot(curvature(*xs), v), BOTH)(a, b)
@@ -237,26 +253,31 @@ def gradients(f, oracle):
 
 @case
 def _vmap(f, oracle, a, b):
+    """`vmap` over either argument, and over both."""
     return mapped(f, oracle, a, b)
 
 
 @case
 def _vmap_nested(f, oracle, a, b):
+    """`vmap` of `vmap`, in both orders."""
     return nested(f, oracle, a, b)
 
 
 @case
 def _vmap_of_grad(f, oracle, a, b):
+    """`vmap(grad(f))`: per-example gradients, and ensembles."""
     return mapped(*gradients(f, oracle), a, b)
 
 
 @case
 def _vmap_nested_of_grad(f, oracle, a, b):
+    """Per-example gradients of an ensemble."""
     return nested(*gradients(f, oracle), a, b)
 
 
 @case
 def _grad_of_vmap(f, oracle, a, b):
+    """`grad` of nested `vmap`s."""
     each_a, each_b = stack(variants(a, 2)), stack(variants(b, 3))
 
     def looped(each_a, each_b):
@@ -270,6 +291,7 @@ def _grad_of_vmap(f, oracle, a, b):
 
 @case
 def _grad_of_vmap_of_grad(f, oracle, a, b):
+    """`grad` through per-example gradients."""
     each_b, u = stack(variants(b, 3)), stack(variants(like((a, b), 1), 3))
     per_example, truth = gradients(f, oracle)
     actual = grad(lambda a, bs: dot(vmap(per_example, (None, 0))(a, bs), u), BOTH)(a, each_b)
@@ -284,12 +306,14 @@ def pick(tree, i):
 
 @case
 def _compile(f, oracle, a, b):
+    """`torch.compile(fullgraph=True)` with the `aot_eager` backend, then `.backward()`."""
     g = compiled(lambda a, b: f(a, b))
     return through_backward(scalar(g), a, b), autograd(scalar(oracle), a, b)
 
 
 @case
 def _compile_vmap_of_grad(f, oracle, a, b):
+    """Per-example gradients, compiled in the same way."""
     per_example, truth = gradients(f, oracle)
     each_b = variants(b, 3)
     actual = compiled(vmap(per_example, (None, 0)))(a, stack(each_b))
@@ -298,6 +322,7 @@ def _compile_vmap_of_grad(f, oracle, a, b):
 
 @case
 def _compile_jvp_of_grad(f, oracle, a, b):
+    """A Hessian-vector product, compiled in the same way."""
     u = like((a, b), 1)
     actual = compiled(lambda a, b: jvp(grad(scalar(f), BOTH), (a, b), u)[1])(a, b)
     return actual, autograd_hvp(scalar(oracle), (a, b), u)

@@ -1,4 +1,4 @@
-"""The layout's rules, and that the documented examples run."""
+"""The layout's rules, and that the docstrings' examples run."""
 
 import doctest
 import importlib
@@ -17,7 +17,6 @@ LAYERS = "kernels", "pure", "transforms"
 SOURCES = [
     path for folder in (*LAYERS, "puremoe") for path in sorted((ROOT / folder).rglob("*.py"))
 ]
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / name for name in ("layer.md", "routing.md"))]
 
 
 def name_of(path):
@@ -48,16 +47,3 @@ def test_docstring_examples(name):
     module = importlib.import_module(name)
     result = doctest.testmod(module, globs={**vars(module), **public, "torch": torch, "pm": pm})
     assert result.attempted and not result.failed
-
-
-@pytest.mark.transforms
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_examples(page):
-    blocks, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {}
-    assert blocks
-    exec("\n".join(blocks), names)
-    if page.name == "README.md":
-        train, params = names["train"], names["params"]
-        torch.testing.assert_close(names["sweep"][2], train(1e-3, params))
-        difference = (train(1.01e-3, params) - train(0.99e-3, params)) / 2e-5
-        torch.testing.assert_close(names["slope"], difference, rtol=0.05, atol=0)

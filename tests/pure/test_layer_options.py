@@ -57,6 +57,7 @@ def everything(params, x):
 
 
 @each_transform
+@pytest.mark.covers("Layer: `CosineGate`, shared experts, weighting before")
 def test_many_options_at_once(transform, device):
     config = pm.MoEConfig(
         *(4, 2, 3, pm.TopK(2)),
@@ -107,12 +108,14 @@ SAMPLE = ["vmap_of_grad", "grad_of_vmap", "second_order", "jvp_of_jvp", "compile
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", SAMPLE)
 @pytest.mark.parametrize("name", ROUTERS)
+@pytest.mark.covers("Router: {name}")
 def test_routers(name, transform, device):
     check(transform, *routed(ROUTERS[name](torch.tensor([3, 0, 3], device=device)), device))
 
 
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", SAMPLE)
+@pytest.mark.covers("Router: soft")
 def test_soft_moe(transform, device):
     config = pm.MoEConfig(4, 2, 2, pm.Soft(2))
     args = random_params(config, device), randn(3, 4, device=device)
@@ -121,6 +124,7 @@ def test_soft_moe(transform, device):
 
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", SAMPLE)
+@pytest.mark.covers("Layer: `dense_dispatch`, with a lottery")
 def test_a_lottery_in_groups_as_dense_tensors(transform, device):
     capacity, key = pm.Capacity(slots=1, priority="lottery", group_size=2), KEY.to(device)
 

@@ -23,11 +23,13 @@ def loop(params, x):
 
 
 @each_transform
+@pytest.mark.covers("Layer: `moe`, with expert biases")
 def test_layer(transform, backend):
     check(transform, layer, loop, random_params(CONFIG, backend), randn(4, 5, device=backend))
 
 
 @each_transform
+@pytest.mark.covers("Layer: `moe`, with its routing")
 def test_plain_layer_and_its_routing(transform, device):
     check(transform, *plain(2, device))
 
@@ -76,6 +78,7 @@ def test_plain_layer_with_one_parameter_and_one_result(leaf, part, device):
 
 
 @each_transform
+@pytest.mark.covers("Layer: a mask and a capacity")
 def test_masked_layer_that_drops(transform, device):
     config = pm.MoEConfig(4, 3, 3, pm.TopK(2), "gelu", capacity=2)
     mask = torch.tensor([[True, False, True], [True, True, True]], device=device)
@@ -89,6 +92,7 @@ def test_masked_layer_that_drops(transform, device):
 
 
 @each_transform
+@pytest.mark.covers("Layer: `plan`, `dispatch`, `grouped_matmul`, `combine`")
 def test_layer_from_its_parts(transform, device):
     config = pm.MoEConfig(5, 3, 3, pm.TopK(2), torch.tanh)
 

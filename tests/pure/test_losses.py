@@ -42,6 +42,7 @@ def load_and_importance(clean, noisy, sigma):
 
 
 @each_transform
+@pytest.mark.covers("Losses: balance, load and importance, z, entropy")
 def test_against_their_formulas_under_every_transform(transform, device):
     def losses(clean, noise):
         routing = pm.TopK(2)(clean + noise)._replace(clean_logits=clean)

@@ -82,11 +82,11 @@ WRAPPERS = {
     "remat": (pm.remat, lambda f: f),
     "accumulate": (with_accumulate, plain_accumulate),
     "cuda_graph": (pm.cuda_graph, lambda f: f),
-    "norms": (
+    "per_example_grad_norms": (
         lambda f: lambda w, x: x * pm.per_example_grad_norms(one_example(f), w, x)[:, None],
         lambda f: lambda w, x: x * torch.stack(looped_gradients(f, w, x)).norm(dim=(1, 2))[:, None],
     ),
-    "clipped": (
+    "clipped_grad_sum": (
         lambda f: lambda w, x: x @ pm.clipped_grad_sum(one_example(f), w, x, max_norm=0.3)[0],
         lambda f: lambda w, x: x @ sum(clip(g, 0.3) for g in looped_gradients(f, w, x)),
     ),
@@ -130,21 +130,35 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "transform"), CASES)
-def test_under_transforms(name, transform):
+REFUSED = [
+    (name, "checkpoint")
+    for name in ("value_and_grad", "per_example_grad_norms", "clipped_grad_sum")
+]
+
+
+def check_wrapper(name, transform):
     f, truth = (wrap(net) for wrap in WRAPPERS[name])
-    arguments = 0.7 * randn(3, 3), randn(2, 3)
-    if transform == "checkpoint" and name in ("value_and_grad", "norms", "clipped"):
-        with pytest.raises(RuntimeError, match=r"Use puremoe\.remat"):
-            matrix.check(transform, f, truth, *arguments)
-    else:
-        matrix.check(transform, f, truth, *arguments)
+    matrix.check(transform, f, truth, 0.7 * randn(3, 3), randn(2, 3))
+
+
+@pytest.mark.covers("Transform: `{name}`")
+@pytest.mark.parametrize(("name", "transform"), [case for case in CASES if case not in REFUSED])
+def test_under_transforms(name, transform):
+    check_wrapper(name, transform)
+
+
+@pytest.mark.covers("Transform: `{name}`", refused=True)
+@pytest.mark.parametrize(("name", "transform"), REFUSED)
+def test_torchs_checkpoint_is_refused_with_a_remedy(name, transform):
+    with pytest.raises(RuntimeError, match=r"Use puremoe\.remat"):
+        check_wrapper(name, transform)
 
 
 @pytest.mark.parametrize(
     "transform",
     ["backward", "grad", "vmap_of_grad", "grad_of_vmap", "second_order", "jacrev", "compile"],
 )
+@pytest.mark.covers("Transform: `remat` of `moe`")
 def test_rematerialised_layers(transform):
     config = pm.MoEConfig(4, 3, 4, pm.TopK(2))
     block = pm.remat(lambda params, x: pm.moe(params, x, config))

@@ -29,6 +29,7 @@ def flat(leaves):
 
 
 @matrix.each_transform
+@pytest.mark.covers("Optimizer: `adamw`, with its hyperparameters")
 def test_adamw_under_transforms(device, transform):
     steps = 1 if "compile" in transform else 2  # Tracing takes seconds for each.
 
@@ -56,6 +57,7 @@ def test_adamw_under_transforms(device, transform):
 
 # These take the primitives that AdamW does, and compiling them again would be slow.
 @pytest.mark.parametrize("transform", [t for t in matrix.TRANSFORMS if "compile" not in t])
+@pytest.mark.covers("Optimizer: `adam`, `sgd`, `clip_by_global_norm`")
 def test_clipping_sgd_and_adam_under_transforms(device, transform):
     def f(p, b):
         lr, momentum, decay, max_norm, scale, _ = b[1].sigmoid()

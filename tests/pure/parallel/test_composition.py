@@ -49,6 +49,7 @@ def from_outside(world, transform, slots, layout=LAYOUT):
 @pytest.mark.parametrize(
     ("transform", "slots"), [*((name, None) for name in EAGER), *((name, 2) for name in CORE)]
 )
+@pytest.mark.covers("Mesh: `moe` on real ranks, with `capacity={slots}`")
 @on("gloo", ranks=2)
 def test_real_ranks_under_a_transform(world, transform, slots):
     from_outside(world, transform, slots)
@@ -57,6 +58,7 @@ def test_real_ranks_under_a_transform(world, transform, slots):
 @pytest.mark.transforms
 @each_exchange
 @pytest.mark.parametrize("transform", ["backward", "jvp"])
+@pytest.mark.covers("Mesh: `moe` on simulated ranks")
 @on("simulated")
 def test_simulated_ranks_under_a_transform(world, transform, slots):
     from_outside(world, transform, slots, Parallel("ep"))
@@ -64,9 +66,11 @@ def test_simulated_ranks_under_a_transform(world, transform, slots):
 
 @pytest.mark.transforms
 @each_exchange
+@pytest.mark.parametrize("transform", ["compile"])
+@pytest.mark.covers("Mesh: `moe` on real ranks, with `capacity={slots}`")
 @on("gloo", ranks=2)
-def test_real_ranks_compile(world, slots):
-    from_outside(world, "compile", slots, Parallel("ep"))
+def test_real_ranks_compile(world, transform, slots):
+    from_outside(world, transform, slots, Parallel("ep"))
 
 
 @pytest.mark.transforms

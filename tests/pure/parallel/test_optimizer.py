@@ -126,6 +126,7 @@ def test_steps_are_those_of_one_device_and_all_ranks_skip_together(world, way):
 
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", ["grad", "jvp", "vmap_of_grad", "second_order"])
+@pytest.mark.covers("Optimizer: `shard_optimizer`")
 @on("gloo")
 def test_a_sharded_step_is_differentiable_in_its_rate_and_gradients(world, transform):
     mesh, params = world.mesh(dp=2, ep=2), draw(world)

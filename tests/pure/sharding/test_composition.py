@@ -81,6 +81,7 @@ def mapped(world, f, in_specs=(pm.P(AXIS), pm.P()), out_specs=pm.P(AXIS)):  # no
 
 
 @each_transform
+@pytest.mark.covers("Mesh: collectives on simulated ranks; only `psum` in `compile_` cases")
 @on("simulated")
 def test_simulated_collectives_under_a_transform_from_outside(world, transform):
     # Tracing is slow, and all simulated collectives are made of the same two primitives.
@@ -90,6 +91,7 @@ def test_simulated_collectives_under_a_transform_from_outside(world, transform):
 
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", [name for name in TRANSFORMS if "compile" not in name])
+@pytest.mark.covers("Mesh: collectives on real ranks")
 @on("gloo")
 def test_real_collectives_under_a_transform_from_outside(world, transform):
     local, oracle, x, w = problem(world, list(CASES))
@@ -97,10 +99,12 @@ def test_real_collectives_under_a_transform_from_outside(world, transform):
 
 
 @pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["compile"])
+@pytest.mark.covers("Mesh: collectives on real ranks")
 @on("gloo")
-def test_real_collectives_compile(world):
+def test_real_collectives_compile(world, transform):
     local, oracle, x, w = problem(world, list(CASES))
-    check("compile", mapped(world, local), oracle, x, w)
+    check(transform, mapped(world, local), oracle, x, w)
 
 
 @pytest.mark.transforms

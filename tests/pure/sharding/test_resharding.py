@@ -84,6 +84,7 @@ def test_axes_that_no_spec_names_may_vary():
 
 @pytest.mark.transforms
 @pytest.mark.parametrize("transform", ["vmap_of_grad", "second_order", "compile"])
+@pytest.mark.covers("Mesh: `reshard`")
 def test_under_transforms(transform):
     source, target = P("a"), P("b", "a")
     f = pm.shard_map(

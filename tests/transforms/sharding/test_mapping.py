@@ -1,5 +1,3 @@
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -193,14 +191,6 @@ def test_dtensors_convert_both_ways(world):
         pm.from_dtensor(on_a_slice, world.mesh(dp=1, tp=4))
     with pytest.raises(TypeError, match="lives on a process_mesh"):
         pm.to_dtensor(x, pm.simulated_mesh(dp=2), P())
-
-
-def test_the_manual_runs():
-    manual = (Path(__file__).parents[3] / "docs/sharding.md").read_text()
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, names)
-    assert names["grads"]["up"].shape == names["params"]["up"].shape == (8, 32)
 
 
 @on("simulated", "gloo")
