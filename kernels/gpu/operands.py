@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from puremoe.kernels.gpu import runner
+
 
 def stack(weight: Tensor, batch: Sequence[int], *, transposed: bool = False) -> tuple[Tensor, int]:
     """Fold a weight's batch axes into at most one, without copying those that only broadcast.
@@ -25,5 +27,13 @@ def stack(weight: Tensor, batch: Sequence[int], *, transposed: bool = False) -> 
 
 
 def precision(x: Tensor) -> str:
-    is_tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if is_tf32 else "ieee"
+    """How Triton is to multiply.
+
+    With TF32 off, a Hopper splits each float32 into three bfloat16 that add up to it, and sums the
+    six products that float32 can hold. That is as accurate as its float32 units, and quicker.
+    """
+    if x.dtype != torch.float32:
+        return "ieee"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "bf16x6" if runner.card(x.device).capability == (9, 0) else "ieee"

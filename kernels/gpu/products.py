@@ -55,7 +55,7 @@ class Groups:
     ) -> None:
         self.program, self.offsets, self.dtype, self.precision = program, offsets, dtype, precision
         self.batch, self.experts, self.rows = offsets.shape[:-1], offsets.shape[-1] - 1, rows
-        self.batches, self.tiles = math.prod(self.batch), tiling.along_rows(dtype)
+        self.batches, self.tiles = math.prod(self.batch), tiling.along_rows(dtype, precision)
         if self.batches * max(rows + 256, self.experts + 1) >= 1 << 31:
             raise ValueError(f"{self.batches} batches of {rows} rows pass 2^31; split the batch")
         self.most_tiles = self.batches * min(rows, rows // self.tiles.m + self.experts)
@@ -105,7 +105,7 @@ class Groups:
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
         """``a.T @ b`` in each group, summed over all but ``keep`` batch axes."""
         height, width = a.shape[-1], b.shape[-1]
-        tiles, sizes, sides = tiling.outer(self.dtype, width), (0, 1), []
+        tiles, sizes, sides = tiling.outer(self.dtype, self.precision, width), (0, 1), []
         for side in a, b:
             if isinstance(side, Dispatched):
                 sizes = side.tokens.shape[-2], side.choices

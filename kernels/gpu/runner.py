@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from itertools import accumulate
 from threading import Lock
 from typing import Any
@@ -46,6 +46,7 @@ def _prepare(
     return Runner(program, len(aligned), build(program, *inputs, **dict(constants)), device)
 
 
+@cache
 def card(device: torch.device) -> Card:
     properties: Any = torch.cuda.get_device_properties(device)
     sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin

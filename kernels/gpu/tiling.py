@@ -23,19 +23,22 @@ class Tiling(NamedTuple):
 # By the size of a value. All are within the 99 KiB of the smallest Ampere cards.
 _TILINGS = {
     2: Tiling(128, 128, 32, warps=4, stages=4),
-    4: Tiling(128, 128, 16, warps=8, stages=3),
+    4: Tiling(128, 128, 16, warps=4, stages=3, piece=16),
     8: Tiling(64, 64, 16, warps=4, stages=2),
 }
 
 
-def along_rows(dtype: torch.dtype) -> Tiling:
-    return _TILINGS[dtype.itemsize]
+_SPLIT = Tiling(128, 128, 32, warps=8, stages=3, resident=1)
 
 
-def outer(dtype: torch.dtype, width: int) -> Tiling:
+def along_rows(dtype: torch.dtype, precision: str) -> Tiling:
+    return _SPLIT if precision == "bf16x6" else _TILINGS[dtype.itemsize]
+
+
+def outer(dtype: torch.dtype, precision: str, width: int) -> Tiling:
     if width <= 16 and dtype.itemsize < 8:  # A bias's gradient: many programs, long steps.
         return Tiling(32, 16, 128, warps=4, stages=3)
-    return _TILINGS[dtype.itemsize]
+    return along_rows(dtype, precision)
 
 
 def copies_rows(width: int) -> bool:

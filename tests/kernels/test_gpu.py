@@ -97,6 +97,28 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     assert errors["ieee"] < 1e-6 and 1e-5 < errors["tf32"] < 2e-3
 
 
+@pytest.mark.parametrize("depth", [64, 4096])
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])  # Sums of one sign show any bias.
+def test_float32_is_as_accurate_as_torchs_own_product(draw, depth):
+    rows, weight, dy = (
+        draw(s, device="cuda") for s in [(depth, depth), (1, depth, depth), (depth, depth)]
+    )
+    expected = output_and_gradients(lambda a, w: a @ w[0].T, *widened((rows, weight)), of=dy)
+    ours, torchs = (
+        relative_errors(output_and_gradients(f, rows, weight, of=dy), expected)
+        for f in (lambda a, w: pm.grouped_matmul(a, w, [depth]), lambda a, w: a @ w[0].T)
+    )
+    assert max(ours) < 1.5 * max(torchs)
+
+
+def test_float32_keeps_every_bit_and_infinity():
+    rows = torch.randn(64, 64, device="cuda") * torch.logspace(-25, 25, 64, device="cuda")
+    assert torch.equal(pm.grouped_matmul(rows, torch.eye(64, device="cuda")[None], [64]), rows)
+    rows[0, 0], rows[1, 1] = -torch.inf, torch.nan
+    product = pm.grouped_matmul(rows, torch.rand(1, 64, 64, device="cuda") + 1, [64])
+    assert product[0].isneginf().all() and product[1].isnan().all() and product[2:].isfinite().all()
+
+
 @contextmanager
 def no_synchronisation():
     torch.cuda.set_sync_debug_mode("error")

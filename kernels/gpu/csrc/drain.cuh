@@ -11,7 +11,11 @@ struct Patch {
   int row, end, column, group;
 };
 
-template <class Ending, bool Transposed> struct Drain {
+// Gathered rows are dealt to the four warps in fours, so that they share a short group's ending.
+// This takes the number of four rows in the group to their number in the box, and back.
+__device__ constexpr u32 dealt(u32 four) { return four % 4 * 4 + four / 4; }
+
+template <class Ending, bool Transposed, bool Dealt> struct Drain {
   static constexpr u32 PARTS = Ending::PARTS, PIECES = 16 / PARTS;
   static constexpr u32 BURST = Ending::BURST, CALLS = PIECES / BURST;
 
@@ -72,9 +76,10 @@ template <class Ending, bool Transposed> struct Drain {
   __device__ static u32 lane() { return threadIdx.x % 32; }
   __device__ static u32 first_row() { return threadIdx.x % 128 / 32 * 16; }
 
-  __device__ Spot spot(u32 piece) const { return spot(piece % 4 * 4 + lane() / 8, piece / 4, lane() % 8); }
-  __device__ Spot spot(u32 row, u32 box, u32 pack) const {
-    row += patch.row + first_row() + (Transposed ? box * BOX : 0);
+  __device__ Spot spot(u32 piece) const { return spot(piece % 4, piece / 4, lane() % 8); }
+  __device__ Spot spot(u32 four, u32 box, u32 pack) const {
+    const u32 inside = Dealt ? 16 * four + first_row() / 4 : first_row() + 4 * four;
+    const u32 row = patch.row + inside + lane() / 8 + (Transposed ? box * BOX : 0);
     const u32 column = u32(patch.column) / 8 + pack + (Transposed ? 0 : box * 8);
     return {row, column, width, u32(patch.group), row < patch.end && column < width};
   }
@@ -91,7 +96,7 @@ template <class Ending, bool Transposed> struct Drain {
     if (piece < PIECES - 4) return;
     for (int distance = 1; distance < 8; distance *= 2)
       term += __shfl_xor_sync(ALL_LANES, term, distance);
-    const Spot at = spot(piece % 4 * 4 + lane() / 8, 0, 0);
+    const Spot at = spot(piece % 4, 0, 0);
     if (at.live && lane() % 8 == 0) ending.keep_sum(at, term);
   }
 

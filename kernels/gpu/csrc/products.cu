@@ -152,10 +152,14 @@ __device__ void gather_rows(Shared& shared, const Problem& problem, Tokens token
         const u32 even = shared_address(shared.stages[turn % STAGES].left) + corner;
         shared.empty[turn % STAGES].wait(turn / STAGES - 1);
 #pragma unroll
-        for (int i = 0; i < COPIES; ++i)
+        for (int i = 0; i < COPIES; ++i) {
+          // Results past the group's end are not kept, so a short group skips most of its box.
+          if (!OUTER && (i == 0 || i == 4) && top + 4 * i >= tile.end) break;
+          const int place = OUTER ? i : dealt(i);
           for (int box = 0; box < BOXES; ++box)
-            copy_pack((even ^ i % 2 * 64) + i * 4 * 128 + box * BOX_BYTES,
+            copy_pack((even ^ place % 2 * 64) + place * 4 * 128 + box * BOX_BYTES,
                       from[i] + (step + box) * 8, is_read && pack + (step + box) * 8 < packs);
+        }
         shared.full[turn % STAGES].arrive_after_copies();
       }
     }
@@ -172,8 +176,8 @@ __device__ Patch patch_of(const Problem& problem, const Tile& tile, int side) {
 
 __device__ void multiply(Shared& shared, const Problem& problem, const Ending& ending, int side) {
   constexpr bool TRANSPOSES = OUTER && FLIPPED;
-  Drain<Ending, TRANSPOSES> drain{ending, u32(TRANSPOSES ? problem.depth : problem.width) / 8,
-                                  shared.results[side]};
+  const u32 width = TRANSPOSES ? problem.depth : problem.width;
+  Drain<Ending, TRANSPOSES, GATHER && !OUTER> drain{ending, width / 8, shared.results[side]};
   Sums sums;
   u32 turn = 0;
   const auto release = [&](u32 turn) {
