@@ -23,7 +23,7 @@ Rows = Iterator[dict[str, Any]]
 
 def functional() -> Rows:
     """The same scalar loss, differentiated in three ways."""
-    for name, shape in LARGE.items():
+    for name, shape in {**LARGE, "small": SMALL}.items():
         yield {"ms": name, **_three_ways(Problem(shape))}
 
 

@@ -18,6 +18,7 @@ CPU_SHAPES = {
     "small": SMALL,
 }
 PRODUCTS = "up", "down", "pull back", "down's gradient", "input's gradient", "up's gradient"
+PRODUCT_KERNELS = "product", "activate", "plain", "pull_back", "outer"  # Hopper's, and Triton's.
 
 
 class Figures(NamedTuple):
@@ -60,9 +61,7 @@ def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
         for i in range(each)
     ]
     ours, floors = means[: -len(PRODUCTS)], means[-len(PRODUCTS) :]
-    products = [
-        ms for name, ms in ours if name in ("product", "activate", "plain", "pull_back", "outer")
-    ]
+    products = [ms for name, ms in ours if name in PRODUCT_KERNELS]
     moving = sum(ms for name, ms in ours if name in ("gather", "combine"))
     pairs = zip(PRODUCTS, products, floors, strict=True)
     return {

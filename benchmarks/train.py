@@ -9,7 +9,7 @@ from torch import Tensor
 
 import puremoe as pm
 from benchmarks import peers
-from benchmarks.measuring import milliseconds
+from benchmarks.measuring import captured, milliseconds
 from puremoe.cli import SIZES
 from puremoe.lm import text, train
 from puremoe.lm.model import Model, init
@@ -56,12 +56,8 @@ def theirs(
 
     if not graph:
         return run
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        side.wait_stream(torch.cuda.default_stream())
-        run()
-    with torch.cuda.graph(captured := torch.cuda.CUDAGraph(), stream=side):
-        run()
-    return lambda keep=run: captured.replay()  # The graph does not own the parameters.
+    replay = captured(run)
+    return lambda keep=run: replay()  # The graph does not own the parameters.
 
 
 def main() -> None:

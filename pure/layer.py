@@ -77,7 +77,8 @@ def moe(
         shapes = ranks.shapes() if ranks else expert_shapes(config)
         experts = _ready("experts", experts, shapes, tokens)
 
-    if mask is None and bias is None and not ranks and _is_plain(config, chooser):
+    has_extras = mask is not None or bias is not None or ranks
+    if not has_extras and _is_plain(config, chooser, params["router"], tokens):
         y, routing = _plain(params["router"], experts, exact, chooser, config)
     elif isinstance(chooser, Soft):
         if bias is not None:
@@ -151,8 +152,9 @@ def _ready(group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
     return ready
 
 
-def _is_plain(config: MoEConfig, router: Any) -> bool:
+def _is_plain(config: MoEConfig, router: Any, gate: Any, x: Tensor) -> bool:
     """Whether ``plain_p`` covers this layer."""
+    weight = gate.get("weight") if hasattr(gate, "get") else None
     return (
         type(router) is TopK
         and router.is_plain_softmax()
@@ -161,26 +163,17 @@ def _is_plain(config: MoEConfig, router: Any) -> bool:
         and isinstance(config.activation, str)
         and config.capacity is None
         and config.expert_fn is None
+        and isinstance(weight, Tensor)
+        and (weight.dtype == torch.float64) == (x.dtype == torch.float64)
     )
 
 
 def _plain(gate: Any, experts: Any, x: Tensor, router: Any, config: MoEConfig) -> tuple[Any, ...]:
     _check.params('params["router"]', gate, {"weight": (config.num_experts, config.dim)}, x)
     router.check(config.num_experts)
-    up, weight = experts["up"], gate["weight"]
-    if wide(weight.dtype) != wide(up.dtype):  # Only one of them is float64.
-        routing, plan = _route(router, _logits(gate, x, config), config, None, None, None)
-        return apply_experts(experts, cast(x, up.dtype), plan, routing.weights, config), routing
-    y, logits, probs, weights, chosen, kept, *_ = plain_p(
-        up,
-        experts["down"],
-        weight,
-        x,
-        router.k,
-        router.rescales(router.k),
-        config.activation,
-        False,
-    )
+    operands = experts["up"], experts["down"], gate["weight"], x
+    options = router.k, router.rescales(router.k), config.activation, False
+    y, logits, probs, weights, chosen, kept, *_ = plain_p(*operands, *options)
     return y, Routing(chosen, weights, kept, logits, probs, kept[:, 0], logits)
 
 

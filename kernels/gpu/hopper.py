@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,19 @@ def fits(p: Program, rows: Sequence[Buffer | None], weights: Sequence[Buffer] = 
         and all(x.dtype in _PTX_TYPES and x.aligned and x.shape[-1] % 8 == 0 for x in rows if x)
         and all(map(_is_copyable, weights))
     )
+
+
+class _Ending(NamedTuple):
+    """A struct of ``csrc/endings.cuh``."""
+
+    type: str
+    members: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, name: str, activation: str, *members: Any) -> "_Ending":
+        return cls(
+            f"{name}<{GATED.get(activation, activation)},{int(activation in GATED)}>", members
+        )
 
 
 class HopperGroups(Groups):
@@ -49,20 +62,19 @@ class HopperGroups(Groups):
         )
 
     def copies_rows(self, width: int, outer: bool) -> bool:
-        return width > 4096
+        return width > 4096  # Gathering costs a few percent of a product, and a copy a fixed time.
 
     def matmul(self, rows: Buffer, weight: Weight) -> Buffer:
         out = self.empty(weight.stacked.shape[-2])
-        self._along_rows(rows, weight, out.shape[-1], "Store", out)
+        self._along_rows(rows, weight, out.shape[-1], _Ending("Store", (out,)))
         return out
 
     def activate(
         self, x: Rows, up: Weight, bias: Buffer | None, pre: Buffer | None, activation: str
     ) -> Buffer:
         hidden = self.empty(up.stacked.shape[-2] // (2 if activation in GATED else 1))
-        self._along_rows(
-            x, up, hidden.shape[-1], _ending("Activate", activation), bias, pre, hidden
-        )
+        ending = _Ending.of("Activate", activation, bias, pre, hidden)
+        self._along_rows(x, up, hidden.shape[-1], ending)
         return hidden
 
     def pull_back(
@@ -71,12 +83,13 @@ class HopperGroups(Groups):
         width = down.stacked.shape[-1]
         hidden = self.empty(width)
         shares = self.program.empty((cdiv(width, _TILE), *self.batch, self.rows), weights.dtype)
-        args = self.scales, pre, d_pre, hidden, shares, self.batches * self.rows
-        self._along_rows(dy, down.transposed(), width, _ending("PullBack", activation), *args)
+        members = self.scales, pre, d_pre, hidden, shares, self.batches * self.rows
+        self._along_rows(dy, down.transposed(), width, _Ending.of("PullBack", activation, *members))
         return hidden, shares
 
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
         stacks, shape = math.prod(self.batch[:keep]), (a.shape[-1], b.shape[-1])
+        # The first is a bias's gradient. The kernel numbers the result's rows in 32 bits.
         if shape[1] % 8 or stacks * self.experts * (max(shape) + _TILE) >= 1 << 31:
             return super().outer(a, b, keep)
         out = self.program.empty((*self.batch[:keep], self.experts, *shape), self.dtype)
@@ -85,16 +98,17 @@ class HopperGroups(Groups):
         assert isinstance(right, Buffer)
         tiles = stacks * self.experts * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
         sizes = right.shape[-1], self.batches // stacks, stacks
-        self._product(left, _rows(right), sizes, tiles, True, flipped, "Store", out)
+        ending = _Ending("Store", (out,))
+        self._product(left, _rows(right), sizes, tiles, ending, outer=True, flipped=flipped)
         return out
 
-    def _along_rows(self, x: Rows, weight: Weight, width: int, *ending: Any) -> None:
+    def _along_rows(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
         stacked = weight.stacked
         stored = _as_stored(stacked)
         tiles = self.most_tiles * cdiv(stacked.shape[-2], _TILE)
         sizes = width, weight.sharers, stacked.shape[0]
         right = Map(stored, stored.shape, stored.strides)
-        self._product(x, right, sizes, tiles, False, stored != stacked, *ending)
+        self._product(x, right, sizes, tiles, ending, outer=False, flipped=stored != stacked)
 
     def _product(
         self,
@@ -102,11 +116,12 @@ class HopperGroups(Groups):
         right: Map,
         sizes: tuple[int, int, int],
         most_tiles: int,
+        ending: _Ending,
+        *,
         outer: bool,
         flipped: bool,
-        ending: str,
-        *ending_args: Any,
     ) -> None:
+        """``sizes`` are the ``width, sharers, stacks`` of ``schedule.cuh``'s ``Problem``."""
         tokens = left.tokens if isinstance(left, Dispatched) else None
         defines = {
             "VALUE": C_TYPES[self.dtype],
@@ -114,7 +129,7 @@ class HopperGroups(Groups):
             "OUTER": int(outer),
             "GATHER": int(tokens is not None),
             "FLIPPED": int(flipped),
-            "ENDING": ending,
+            "ENDING": ending.type,
         }
         assert self.launched < _MOST_PRODUCTS
         counts = self.launched, self.batches, self.experts, self.rows, left.shape[-1], *sizes
@@ -122,10 +137,10 @@ class HopperGroups(Groups):
         self.program.cuda(
             Kernel("products.cu", "product", (*(f"{k}={v}" for k, v in defines.items()),)),
             *(2 * min(most_tiles, self.program.card.multiprocessors // 2), _THREADS),
-            *(_rows(left) if isinstance(left, Buffer) else right, right),
+            *(_rows(left) if isinstance(left, Buffer) else right, right),  # Gathering needs no map.
             (self.offsets, self.order, self.claimed, *counts),
             (tokens, self.token_of_row),
-            ending_args,
+            ending.members,
             shared_bytes=_SHARED_BYTES,
         )
 
@@ -138,10 +153,6 @@ def _is_copyable(weight: Buffer) -> bool:
     *outer, inner = _as_stored(weight).strides
     sizes = *outer, *weight.shape[-2:]
     return weight.aligned and inner == 1 and all(size > 0 and size % 8 == 0 for size in sizes)
-
-
-def _ending(name: str, activation: str) -> str:
-    return f"{name}<{GATED.get(activation, activation)},{int(activation in GATED)}>"
 
 
 def _rows(x: Buffer) -> Map:

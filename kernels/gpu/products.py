@@ -56,8 +56,8 @@ class Groups:
         self.program, self.offsets, self.dtype, self.precision = program, offsets, dtype, precision
         self.batch, self.experts, self.rows = offsets.shape[:-1], offsets.shape[-1] - 1, rows
         self.batches, self.tiles = math.prod(self.batch), tiling.along_rows(dtype, precision)
-        if self.batches * max(rows + 256, self.experts + 1) >= 1 << 31:
-            raise ValueError(f"{self.batches} batches of {rows} rows pass 2^31; split the batch")
+        if self.batches * max(rows + 256, self.experts + 1) > 1 << 30:
+            raise ValueError(f"{self.batches} batches of {rows} rows reach 2^30; split the batch")
         self.most_tiles = self.batches * min(rows, rows // self.tiles.m + self.experts)
         self.table: Buffer | None = None
 

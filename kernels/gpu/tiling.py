@@ -28,6 +28,7 @@ _TILINGS = {
 }
 
 
+# Splitting float32 takes a second set of sums, and so twice the registers.
 _SPLIT = Tiling(128, 128, 32, warps=8, stages=3, resident=1)
 
 

@@ -27,7 +27,7 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
   u32 held[32];
   typename Ending::Inputs inputs;
   float row_sums[4];  // This lane's terms, with the current row's first.
-  int span, credit;
+  int span, credit;   // A step earns CALLS, and a burst of pieces costs the span.
 
   // The last tile must be gone.
   __device__ void take(Sums& sums, Patch where) {
@@ -58,8 +58,9 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
 #pragma unroll
       for (u32 i = 0; i < BURST; ++i) {
         const u32 pack = pack_in_box(first_row() + (piece | i) % 4 * 4 + lane() / 8, lane() % 8);
+        const unsigned char* first = boxes + piece / 4 * PARTS % 2 * BOX_BYTES + pack;
         for (u32 part = 0; part < PARTS; ++part)
-          results[i][part] = *(const Values*)(boxes + (piece / 4 * PARTS % 2 + part) * BOX_BYTES + pack);
+          results[i][part] = *(const Values*)(first + part * BOX_BYTES);
       }
 #pragma unroll
       for (u32 i = 0; i < BURST; ++i) {
@@ -77,6 +78,7 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
   __device__ static u32 first_row() { return threadIdx.x % 128 / 32 * 16; }
 
   __device__ Spot spot(u32 piece) const { return spot(piece % 4, piece / 4, lane() % 8); }
+  // For a warp's `four`th four rows.
   __device__ Spot spot(u32 four, u32 box, u32 pack) const {
     const u32 inside = Dealt ? 16 * four + first_row() / 4 : first_row() + 4 * four;
     const u32 row = patch.row + inside + lane() / 8 + (Transposed ? box * BOX : 0);

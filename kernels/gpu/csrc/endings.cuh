@@ -1,5 +1,5 @@
-// What becomes of a product's results. An ending sees them eight at a time, already rounded, and may
-// fetch what else it needs one call ahead. Widths and columns count packs of eight values.
+// What becomes of a product's results. An ending sees them eight at a time, already rounded, and
+// may fetch what else it needs one call ahead. Widths and columns count packs of eight values.
 #pragma once
 #include "hopper.cuh"
 

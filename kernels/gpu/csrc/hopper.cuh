@@ -16,7 +16,8 @@ template <class Any> __device__ u32 shared_address(const Any* pointer) {
 // True on one lane of the warp. Unlike a test of its number, the compiler knows that it is one.
 __device__ inline bool is_elected() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -76,7 +77,8 @@ __device__ inline void send(u32 rank, u32 to, int4 words, Barrier& sent) {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
-#define PUREMOE_LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define PUREMOE_LOAD_BOX \
+  "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
   // The box whose corner is `at`, innermost axis first. What lies outside the tensor is zero.
   __device__ void load(u32 to, int4 at, Barrier& landed) const {
     asm volatile(PUREMOE_LOAD_BOX " [%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(to), "l"(this),

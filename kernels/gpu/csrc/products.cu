@@ -38,6 +38,8 @@ struct Shared {
   }
 };
 
+static_assert(sizeof(Shared) <= 225 << 10, "hopper.py asks for no more");
+
 struct Tokens {
   const Values* values;
   const int* of_row;
