@@ -75,6 +75,8 @@ def test_a_gradient_that_cancels_to_zero_is_no_mistake():
     def loss(params, x):
         return pm.psum(nll(pm.pvary(params, "dp"), x), "dp")
 
-    params, x = {"w": torch.randn(3, 5), "shift": torch.randn(())}, torch.randn(16, 3)
-    assert 0 < torch.func.grad(nll)(params, x)["shift"].abs() < 1e-5
-    pm.check_gradients(loss, MESH, params, x, in_specs=(P(), P("dp")), reference=nll)
+    params, residues = {"w": torch.randn(3, 5), "shift": torch.randn(())}, []
+    for x in torch.randn(8, 16, 3):  # Which of them leave a rounding error depends on the CPU.
+        residues.append(torch.func.grad(nll)(params, x)["shift"].abs())
+        pm.check_gradients(loss, MESH, params, x, in_specs=(P(), P("dp")), reference=nll)
+    assert 0 < max(residues) < 1e-5
