@@ -12,7 +12,7 @@ from torch.nn import functional as F
 class Curve(NamedTuple):
     value: Callable[[Tensor], Tensor]
     slope: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor] | None = None
+    backward: Callable[..., Tensor] | None = None  # Torch's one-pass ``g * slope(x)``.
 
 
 def _silu_slope(x: Tensor) -> Tensor:
@@ -26,8 +26,8 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 
 CURVES = {
-    "silu": Curve(F.silu, _silu_slope, torch.ops.aten.silu_backward),
-    "gelu": Curve(F.gelu, _gelu_slope, torch.ops.aten.gelu_backward),
+    "silu": Curve(F.silu, _silu_slope, torch.ops.aten.silu_backward.grad_input),
+    "gelu": Curve(F.gelu, _gelu_slope, torch.ops.aten.gelu_backward.grad_input),
     "relu": Curve(F.relu, lambda x: (x > 0).to(x.dtype)),
     "relu2": Curve(lambda x: F.relu(x).square(), lambda x: 2 * F.relu(x)),
 }
@@ -44,16 +44,12 @@ def activate(pre: Tensor, activation: str) -> Tensor:
 
 
 def activate_with_pullback(
-    pre: Tensor, activation: str, *, final: bool = False
+    pre: Tensor, activation: str
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """``activate(pre)``, and the function from its cotangent to that of ``pre``.
-
-    ``final`` says that neither will be differentiated, which allows torch's one-pass kernels.
-    """
+    """``activate(pre)``, and the function from its cotangent to that of ``pre``."""
     curve = CURVES[GATED.get(activation, activation)]
-    times_slope = curve.backward if final and curve.backward else lambda g, x: g * curve.slope(x)
     if activation not in GATED:
-        return curve.value(pre), lambda g: times_slope(g, pre)
+        return curve.value(pre), lambda g: g * curve.slope(pre)
     gate, up = pre.chunk(2, -1)
     opening = curve.value(gate)
-    return opening * up, lambda g: torch.cat([times_slope(g * up, gate), g * opening], -1)
+    return opening * up, lambda g: torch.cat([g * up * curve.slope(gate), g * opening], -1)

@@ -13,7 +13,7 @@ import torch
 from numpy import ravel_multi_index
 from torch import Tensor
 
-from puremoe.kernels.activations import activate, activate_with_pullback
+from puremoe.kernels.activations import CURVES, GATED, activate
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.matmul import Batch, accumulator, add_outer, groups
 
@@ -113,13 +113,13 @@ def backward(
     for run in _runs(offsets, sources.shape[-1], up):
         token, scale, pre = tokens[run.rows], scales[run.rows], cast(pres[run.rows], dtype)
         d_out = cotangents.index_select(0, token)
-        hidden, pull_back = activate_with_pullback(pre, activation, final=True)
         d_hidden = cast(run.matmul(d_out, downs), dtype)
+        hidden, d_pre = _through_activation(pre, d_hidden * scale, activation)
         if d_weights is not None:
-            d_weights.view(-1).index_copy_(0, assignments[run.rows], (d_hidden * hidden).sum(-1))
+            d_weights.view(-1).index_copy_(0, assignments[run.rows], d_hidden.mul_(hidden).sum(-1))
         if d_downs:
             run.add_outer(d_downs, d_out, cast(hidden.mul_(scale), x.dtype))
-        d_pre = cast(pull_back(d_hidden.mul_(scale)), x.dtype)
+        d_pre = cast(d_pre, x.dtype)
         if d_ups:
             run.add_outer(d_ups, d_pre, inputs.index_select(0, token))
         if d_biases:
@@ -128,6 +128,24 @@ def backward(
             _add_rows(dx, token, cast(run.matmul(d_pre, ups), dtype))
     grads = dx, d_weights, d_up, d_bias, d_down
     return [g if g is d_weights else cast(g, x.dtype) for g in grads if g is not None]
+
+
+def _through_activation(pre: Tensor, g: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The hidden units, and the cotangent of ``pre``, in few passes. This overwrites ``g``."""
+    curve, gate, d_pre = CURVES[GATED.get(activation, activation)], pre, g
+    if activation in GATED:
+        d_pre = torch.empty_like(pre)
+        (gate, up), (d_gate, d_up) = pre.chunk(2, -1), d_pre.chunk(2, -1)
+        hidden = curve.value(gate)
+        torch.mul(g, hidden, out=d_up)
+        g, hidden = g.mul_(up), hidden.mul_(up)
+    else:
+        hidden, d_gate = curve.value(pre), g
+    if curve.backward:
+        curve.backward(g, gate, grad_input=d_gate)
+    else:
+        torch.mul(g, curve.slope(gate), out=d_gate)
+    return hidden, d_pre
 
 
 def _runs(offsets: Tensor, rows: int, up: Tensor) -> list[_Run]:

@@ -26,22 +26,29 @@ def sort(
         ``targets [T, K]``, each assignment's row or -1; ``sources [R]``, each row's assignment
         ``t * K + k`` or -1; and ``offsets [E + 1]``, where each expert's rows start.
     """
-    *batch, tokens, choices = experts.shape
     known = (experts >= 0) & (experts < num_experts)
     if experts.is_cpu and (kept & ~known).any():
         raise ValueError(
             f"plan: routing.experts holds {int(experts[kept & ~known][0])}, but there are "
             f"{num_experts} experts; set routing.kept to False where a choice is to be skipped"
         )
-    queues, order = torch.where(kept & known, experts, num_experts).mT.flatten(-2).sort(stable=True)
-    bounds = torch.arange(num_experts + 1, device=experts.device).repeat(*batch, 1)
-    offsets = torch.searchsorted(queues.contiguous(), bounds).clamp(max=num_rows)
+    targets, sources, offsets = _sort_all(experts.where(kept & known, num_experts), num_experts)
+    offsets = offsets.clamp(max=num_rows)
+    live = torch.arange(sources.shape[-1], device=experts.device) < offsets[..., -1:]
+    sources = F.pad(sources.where(live, -1), (0, num_rows - sources.shape[-1]), value=-1)
+    return targets.where(targets < offsets[..., -1:, None], -1), sources.contiguous(), offsets
+
+
+def _sort_all(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """``sort`` with a row for every assignment. The id ``num_experts`` comes last."""
+    *batch, tokens, choices = experts.shape
+    queues, order = experts.mT.flatten(-2).int().sort(stable=True)
     rows = torch.arange(tokens * choices, device=experts.device)
-    live = rows < offsets[..., -1:]
-    sources = order % max(tokens, 1) * choices + order // max(tokens, 1)
-    targets = order.new_empty(order.shape).scatter_(-1, sources, torch.where(live, rows, -1))
-    sources = F.pad(torch.where(live, sources, -1), (0, num_rows - len(rows)), value=-1)
-    return targets.view(experts.shape).int(), sources.int().contiguous(), offsets.int()
+    sources = rows.view(tokens, choices).T.take(order)
+    targets = order.new_empty(order.shape).scatter_(-1, sources, rows.expand_as(order))
+    bounds = torch.arange(num_experts + 1, dtype=torch.int32, device=experts.device)
+    offsets = torch.searchsorted(queues.contiguous(), bounds.repeat(*batch, 1), out_int32=True)
+    return targets.view(experts.shape).int(), sources.int().contiguous(), offsets
 
 
 def offsets(sizes: Tensor, num_rows: int) -> Tensor:
@@ -65,8 +72,7 @@ def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, ...]:
     """Softmax top-k with nothing dropped: ``probs, weights, experts, kept`` and the plan."""
     chosen = top_k(logits, k)
     kept = torch.ones_like(chosen, dtype=torch.bool)
-    plan = sort(chosen, kept, logits.shape[-1], logits.shape[-2] * k)
-    return *weigh(logits, chosen, normalize), chosen, kept, *plan
+    return *weigh(logits, chosen, normalize), chosen, kept, *_sort_all(chosen, logits.shape[-1])
 
 
 def weigh(logits: Tensor, chosen: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
