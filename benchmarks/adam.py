@@ -44,23 +44,29 @@ def random_tree(shapes: Shapes, dtype: torch.dtype, device: torch.device) -> dic
     return {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
 
 
-def milliseconds(action: Action, device: torch.device, repeats: int, queued: int = 1) -> float:
-    wait, samples = torch.get_device_module(device).synchronize, []
-    for _ in range(2 + repeats):
+def milliseconds(
+    actions: list[Action], device: torch.device, repeats: int, queued: int = 1
+) -> list[float]:
+    """The actions take turns, so that a shared machine's noise falls on all."""
+    wait = torch.get_device_module(device).synchronize
+
+    def once(action: Action) -> float:
         wait()
         start = time.perf_counter()
         for _ in range(queued):
             action()
         wait()
-        samples.append(1e3 * (time.perf_counter() - start) / queued)
-    return statistics.median(samples[2:])
+        return 1e3 * (time.perf_counter() - start) / queued
+
+    turns = [[*map(once, actions)] for _ in range(2 + repeats)]
+    return [statistics.median(samples) for samples in zip(*turns[2:], strict=True)]
 
 
 def copy_speed(device: torch.device, repeats: int) -> float:
     """Bytes read plus bytes written, per millisecond."""
     source = torch.randn(2**30 if device.type == "cuda" else 2**27, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / milliseconds(lambda: target.copy_(source), device, repeats)
+    return 2 * source.nbytes / milliseconds([lambda: target.copy_(source)], device, repeats)[0]
 
 
 def our_step(params: dict[str, Tensor], grads: dict[str, Tensor], **options: object) -> Action:
@@ -111,9 +117,7 @@ def compare(device: torch.device, repeats: int) -> None:
         floor = (7 + clip) * sum(p.nbytes for p in params.values()) / speed
         labels = (name, str(dtype).removeprefix("torch."), "yes" if clip else "no")
         for timing, queued in timings.items():
-            ours, theirs = (
-                milliseconds(f, device, max(repeats // queued, 3), queued) for f in steps
-            )
+            ours, theirs = milliseconds(steps, device, max(repeats // queued, 3), queued)
             figures = (f"{x:.2f}" for x in (floor, ours, theirs, ours / floor, theirs / ours))
             print("|", " | ".join((*labels, timing, *figures)), "|")
         del params, grads, steps
@@ -131,7 +135,7 @@ def compare_offload(device: torch.device, repeats: int) -> None:
 
     actions = [copy(staged, [params, grads]), our_step(*staged), copy([params], staged[:1])]
     actions.append(our_step(params, grads, offload=True))
-    down, update, up, whole = (milliseconds(action, device, repeats) for action in actions)
+    down, update, up, whole = milliseconds(actions, device, repeats)
     print(
         f"offload, 64 x 2^22 bfloat16: {whole:.1f} ms; alone, down {down:.1f}, "
         f"{backend.name(cpu, cpu=True)} update {update:.1f}, up {up:.1f}"

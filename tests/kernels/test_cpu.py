@@ -57,17 +57,18 @@ def test_conversions_are_torchs(build, dtype):
         torch.testing.assert_close(state.mu, values.to(target), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("optimizer", [pm.adam, pm.adamw])
 @pytest.mark.parametrize("loss_scale", [None, 3.0, 2.0**50])  # The last makes tiny second moments.
-def test_float16_blocks_give_the_bits_of_the_general_loop(build, optimizer, loss_scale):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(F16)
+def test_16_bit_blocks_give_the_bits_of_the_general_loop(build, optimizer, loss_scale, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     generator = torch.Generator().manual_seed(0)
     shuffled = [every[torch.randperm(len(every), generator=generator)] for _ in range(4)]
     # A whole vector takes its roots another way for the sake of one odd value, so most have none.
     tame = [x.abs().nan_to_num(0, 0) for x in shuffled]
     tame[1][::3] = tame[3][::3] = tame[3][::5] = 0
     columns = [torch.cat(pair)[1:] for pair in zip(shuffled, tame, strict=True)]
-    step = optimizer(0.1, weight_decay=0.01, state_dtype=F16).step
+    step = optimizer(0.1, weight_decay=0.01, state_dtype=dtype).step
 
     def bits(leaf_size):
         p, g, mu, nu = (x.split(leaf_size) for x in columns)
@@ -80,7 +81,7 @@ def test_float16_blocks_give_the_bits_of_the_general_loop(build, optimizer, loss
 
 
 def test_a_nan_rate_is_not_rounded_to_a_number(build):
-    rate, p = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(F32), torch.ones(64, dtype=BF16)
+    rate, p = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(F32), torch.ones(512, dtype=BF16)
     assert ours(pm.adam(rate, state_dtype=BF16), p, [p])[0].isnan().all()
 
 

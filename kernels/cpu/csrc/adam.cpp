@@ -88,82 +88,52 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
   }
 }
 
-// With bfloat16 throughout, converting costs more than the arithmetic. So take two values in each
-// word, low and high, which need no shuffles. Returns how many elements it did.
-INLINE int sweep_bfloat_pairs(const Step<float> step, const Chunk& chunk) {
-  // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
-  if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.lr + step.l2 + step.decay))
-    return 0;
-  const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
-                      chunk.input(NU, 2)};
-  char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
-  const int words = chunk.size / (2 * LANES) * LANES;
-  for (i64 i = 0; i < words; i += LANES) {
-    Floats halves[2][COLUMNS] = {};
-    for (const Column c : {GRAD, PARAM, MU, NU}) {
-      const Words both = read<uint32_t>(in[c], i, LANES);
-      halves[0][c] = Floats(both << 16), halves[1][c] = Floats(both & 0xffff0000);
-    }
-    for (Floats* x : halves)
-      step.apply(x[GRAD], x[PARAM], x[MU], x[NU], x[RESIDUAL], [](Floats y) { return root(y); },
-                 [](Floats y) { return y; });
-    for (const Column c : {PARAM, MU, NU}) {
-      const Words low = round_to_high_half(halves[0][c]), high = round_to_high_half(halves[1][c]);
-      write<uint32_t>(out[c], i, LANES, low >> 16 | (high & 0xffff0000));
-    }
-  }
-  return 2 * words;
-}
-
-// With float16 throughout, the long chain through the root and the division keeps the processor
+// With 16 bits throughout, the long chain through the root and the division keeps the processor
 // waiting. So this is Step::apply, operation for operation, cut into two passes over a small block.
 // Each takes a cache line from one column at a time, as columns can evict each other's lines.
 // Returns how many elements it did.
-INLINE int sweep_half_blocks(const Step<float> step, const Chunk& chunk) {
-  constexpr int LINE = 32 / LANES, BLOCK = 8 * LINE;  // In vectors.
+template <Dtype Stored> INLINE int sweep_blocks(const Step<float> step, const Chunk& chunk) {
+  constexpr int LINES = 8;
   const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
                       chunk.input(NU, 2)};
   char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
-  const auto get = [&](Column c, i64 i) __attribute__((always_inline)) {
-    Shorts x;
-    std::memcpy(&x, in[c] + i * sizeof x, sizeof x);
-    return from_half(x);
-  };
-  const auto put = [&](Column c, i64 i, const Floats* line) __attribute__((always_inline)) {
-    for (int k = 0; k < LINE; ++k) store(FLOAT16, out[c], (i + k) * LANES, LANES, line[k]);
-  };
   // With AVX-512 the divider is the bottleneck, so half of the roots wait for the second pass,
   // where the multipliers have time for them. With narrower vectors they have none.
   const auto deferred = [](int k) { return LANES == 16 && k % 2; };
 
-  const int vectors = chunk.size / (BLOCK * LANES) * BLOCK;
-  for (i64 start = 0; start < vectors; start += BLOCK) {
-    Floats m[BLOCK], roots[BLOCK];
-    for (i64 j = 0, i = start; j < BLOCK; j += LINE, i += LINE) {
+  const i64 whole = chunk.size / (LINES * LINE_VALUES) * (LINES * LINE_VALUES);
+  for (i64 start = 0; start < 2 * whole; start += LINES * LINE_BYTES) {
+    Floats m[LINES][LINE], roots[LINES][LINE];
+    for (i64 j = 0, at = start; j < LINES; ++j, at += LINE_BYTES) {
+      const auto get = [&](Column c, int k) __attribute__((always_inline)) {
+        return from_line<Stored>(in[c] + at, k);
+      };
       // Each pass prefetches two columns, so that memory is never idle.
-      for (const Column c : {GRAD, MU}) prefetch(in[c] + i * sizeof(Shorts));
+      for (const Column c : {GRAD, MU}) prefetch(in[c] + at);
       Floats g[LINE], v[LINE];
-      for (int k = 0; k < LINE; ++k) g[k] = get(GRAD, i + k) * step.grad_scale;
-      for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, i + k);
-      for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, i + k) + step.a2 * g[k] * g[k];
-      for (int k = 0; k < LINE; ++k) roots[j + k] = deferred(k) ? v[k] : root(v[k]);
-      put(NU, i, v);
-      for (int k = 0; k < LINE; ++k) m[j + k] = step.b1 * get(MU, i + k) + step.a1 * g[k];
-      put(MU, i, m + j);
+      for (int k = 0; k < LINE; ++k) g[k] = get(GRAD, k);
+      if (step.grad_scale != 1)
+        for (int k = 0; k < LINE; ++k) g[k] *= step.grad_scale;
+      if (step.l2)
+        for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, k);
+      for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, k) + step.a2 * g[k] * g[k];
+      for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
+      to_line<Stored>(out[NU] + at, v);
+      for (int k = 0; k < LINE; ++k) m[j][k] = step.b1 * get(MU, k) + step.a1 * g[k];
+      to_line<Stored>(out[MU] + at, m[j]);
     }
-    for (i64 j = 0, i = start; j < BLOCK; j += LINE, i += LINE) {
-      for (const Column c : {PARAM, NU}) prefetch(in[c] + i * sizeof(Shorts));
+    for (i64 j = 0, at = start; j < LINES; ++j, at += LINE_BYTES) {
+      for (const Column c : {PARAM, NU}) prefetch(in[c] + at);
       Floats p[LINE];
       for (int k = 0; k < LINE; ++k) {
-        if (deferred(k)) roots[j + k] = root_by_multiplying(roots[j + k]);
-        const Floats scale = roots[j + k] * step.unbias_root + step.eps;
-        p[k] = get(PARAM, i + k);
-        p[k] -= step.lr * (m[j + k] * step.unbias_mu / scale + step.decay * p[k]);
+        if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
+        p[k] = from_line<Stored>(in[PARAM] + at, k);
+        p[k] -= step.rate * (m[j][k] / (roots[j][k] + step.eps)) + step.shrink * p[k];
       }
-      put(PARAM, i, p);
+      to_line<Stored>(out[PARAM] + at, p);
     }
   }
-  return vectors * LANES;
+  return whole;
 }
 
 // An Adam step with the usual dtypes gets a loop of its own, with nothing left to test inside it.
@@ -173,8 +143,12 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
   if (dtypes.grad != Values || dtypes.param != Values || dtypes.state != State) return 0;
   if (step.skip || !step.has_mu || !step.has_nu || step.has_residual != (Values != State)) return 0;
   step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
-  if constexpr (State == BFLOAT16) return sweep_bfloat_pairs(step, chunk);
-  if constexpr (State == FLOAT16) return sweep_half_blocks(step, chunk);
+  if constexpr (State != FLOAT32) {
+    // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
+    if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.l2 + step.rate + step.shrink))
+      return 0;
+    return sweep_blocks<State>(step, chunk);
+  }
   const int whole = chunk.size / LANES * LANES;
   sweep(step, chunk, {Values, Values, State}, 0, whole, LANES);
   return whole;

@@ -135,3 +135,29 @@ template <class Real> INLINE Vector<Real> nearest(Dtype dtype, Vector<Real> x) {
   const Floats y = convert<float>(x);
   return convert<Real>(dtype == FLOAT16 ? from_half(to_half(y)) : from_bfloat(to_bfloat(y)));
 }
+
+// A cache line of 16-bit values is LINE vectors. Those of bfloat16 take the low and the high halves
+// of words in turn, which needs no shuffles.
+constexpr int LINE_BYTES = 64, LINE_VALUES = LINE_BYTES / 2, LINE = LINE_VALUES / LANES;
+
+template <Dtype Stored> INLINE Floats from_line(const char* line, int k) {
+  if constexpr (Stored == FLOAT16) {
+    Shorts x;
+    std::memcpy(&x, line + k * sizeof x, sizeof x);
+    return from_half(x);
+  }
+  Words pairs;
+  std::memcpy(&pairs, line + k / 2 * sizeof pairs, sizeof pairs);
+  return Floats(k % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+
+template <Dtype Stored> INLINE void to_line(char* line, const Floats* x) {
+  if constexpr (Stored == FLOAT16) {
+    for (int k = 0; k < LINE; ++k) write<uint16_t>(line, k * LANES, LANES, to_half(x[k]));
+  } else {
+    for (int k = 0; k < LINE; k += 2) {
+      const Words low = round_to_high_half(x[k]), high = round_to_high_half(x[k + 1]);
+      write<uint32_t>(line, k / 2 * LANES, LANES, low >> 16 | (high & 0xffff0000));
+    }
+  }
+}

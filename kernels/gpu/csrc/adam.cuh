@@ -69,7 +69,7 @@ INLINE Chunk locate(const Work& work, i64 index, int chunk_size) {
 
 // The step of one chunk, computed in Real.
 template <class Real> struct Step {
-  Real b1, a1, b2, a2, eps, grad_scale, lr, l2, decay, unbias_mu, unbias_root;
+  Real b1, a1, b2, a2, eps, grad_scale, l2, rate, shrink;
   bool skip, has_mu, has_nu, has_residual;
 
   INLINE Step(const Recipe& recipe, const Chunk& chunk)
@@ -77,20 +77,19 @@ template <class Real> struct Step {
     const double* hyper = recipe.hyper + chunk.member * recipe.width;
     const double* setting = hyper + 5 + 2 * chunk.leaf.setting;
     b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
-    eps = hyper[2], grad_scale = hyper[3], lr = setting[0], skip = false;
+    eps = hyper[2], grad_scale = hyper[3], rate = setting[0], skip = false;
     if (recipe.squares) {
       const double squares = recipe.squares[chunk.member], norm = sqrt(squares) * hyper[3];
       skip = recipe.skip_nonfinite && !isfinite(squares);
       if (norm > hyper[4]) grad_scale = hyper[3] * hyper[4] / norm;
     }
     l2 = recipe.decoupled ? 0 : setting[1];
-    decay = recipe.decoupled ? setting[1] : 0;
-    unbias_mu = unbias_root = 1;
+    shrink = recipe.decoupled ? setting[0] * setting[1] : 0;
     if (recipe.bias_correction) {
-      // 1 - b^t, in a form that float can hold when b is near 1.
+      // Both corrections fold into constants. Each is 1 - b^t, in a form that holds for b near 1.
       const Real t = recipe.steps[chunk.member] + 1;
-      unbias_mu = -1 / expm1(t * log1p(-a1));
-      unbias_root = 1 / sqrt(-expm1(t * log1p(-a2)));
+      const Real of_mu = -expm1(t * log1p(-a1)), of_root = sqrt(-expm1(t * log1p(-a2)));
+      rate *= of_root / of_mu, eps *= of_root;
     }
   }
 
@@ -100,15 +99,17 @@ template <class Real> struct Step {
                     Round round) const {
     if (skip) return;
     if (has_residual) p += residual;
-    Values direction = g = g * grad_scale + l2 * p;
+    g *= grad_scale;
+    if (l2) g += l2 * p;
+    Values direction = g;
     if (has_nu) {
       m = b1 * m + a1 * g;
       v = b2 * v + a2 * g * g;
-      direction = m * unbias_mu / (root(v) * unbias_root + eps);
+      direction = m / (root(v) + eps);
     } else if (has_mu) {
       direction = m = b1 * m + g;
     }
-    p -= lr * (direction + decay * p);
+    p -= rate * direction + shrink * p;
     if (has_residual) residual = p - round(p);
   }
 };
