@@ -31,6 +31,7 @@ transforms_active: Callable[[], bool] = _require("_C._are_functorch_transforms_a
 forward_mode_enabled: Callable[[], bool] = _require("_C._is_fwd_grad_enabled")
 keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task_keep_graph")
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
+copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
 
 _set_forward_mode = _require("_C._set_fwd_grad_enabled")
@@ -230,10 +231,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if x.is_inference() else x._version for x in tensors]
 
 
+_global_hooks = _require("nn.modules.module._has_any_global_hook")
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether a hook is registered on this very module, for either pass."""
+    """Whether a hook is registered on this very module or on all, for either pass."""
     forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks or _global_hooks())
 
 
 def untraced(f: F) -> F:

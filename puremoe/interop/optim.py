@@ -1,31 +1,28 @@
 """The optimizers as subclasses of ``torch.optim.Optimizer``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from puremoe.interop.shards import global_norm, local, local_grad, zeros_for
-from puremoe.pure.optim import Optimizer, OptimizerState, adam, adamw, sgd
+from puremoe.interop.cohorts import Cohorts, State, fitted
+from puremoe.interop.shards import global_norm, local_grad
+from puremoe.pure.optim import Optimizer, adam, adamw, sgd
 from puremoe.pure.optim.recipe import Scalar
-from puremoe.pure.optim.state import SLOTS
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
 Group = dict[str, Any]
-State = dict[str, Tensor]  # One parameter's "step", and those of SLOTS that it needs.
 
 _OPTIONS = {"state_dtype": None, "max_grad_norm": None, "skip_nonfinite": False, "offload": False}
+_UNSUPPORTED = "amsgrad", "dampening", "maximize", "nesterov"  # A group may hold any other key.
 
 
 class _Adapter(torch.optim.Optimizer):
-    """Each step makes a pure optimizer from each group's present settings, and donates to it.
-
-    torch counts steps for each parameter, and we count them for a whole tree. So parameters that
-    have always stepped together, a *cohort*, share one ``"step"`` tensor and one call.
-    """
+    """Each step makes a pure optimizer from each group's present settings, and donates to it."""
 
     grad_norm: Tensor | None = None
 
@@ -39,6 +36,11 @@ class _Adapter(torch.optim.Optimizer):
 
     def _pure(self, group: Group) -> Optimizer:
         raise NotImplementedError
+
+    @cached_property
+    def _cohorts(self) -> Cohorts:
+        """Made on first use, since a copy or a pickle of an optimizer leaves it out."""
+        return Cohorts()
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -54,51 +56,16 @@ class _Adapter(torch.optim.Optimizer):
         grads = {p: local_grad(p) for g in groups for p in g["params"] if p.grad is not None}
         wants_norm = any(g["max_grad_norm"] is not None or g["skip_nonfinite"] for g in groups)
         self.grad_norm = global_norm(grads) if wants_norm else None
-        for group in groups:
-            pure = self._pure(group)
-            for cohort in self._cohorts(group, grads):
-                params, state = [*map(local, cohort)], _joined([self.state[p] for p in cohort])
-                pure.step(
-                    params, [grads[p] for p in cohort], state, donate=True, grad_norm=self.grad_norm
-                )
+        for group, pure in [(group, self._pure(group)) for group in groups]:
+            momentum = group.get("momentum")
+            needs = (
+                group["state_dtype"],
+                group["offload"],
+                torch.is_tensor(momentum) or bool(momentum),
+            )
+            own = {p: grads[p] for p in group["params"] if p in grads}
+            self._cohorts.step(pure, needs, own, self.state, self.grad_norm)
         return loss
-
-    def _cohorts(self, group: Group, grads: dict[Tensor, Tensor]) -> Iterator[list[Tensor]]:
-        """Those that step now. Newcomers get a state, and those left out a count of their own."""
-        if new := [p for p in group["params"] if p in grads and not self.state.get(p)]:
-            self.state.update(self._initial(group, new))
-        cohorts: dict[Tensor, list[Tensor]] = {}
-        for p in group["params"]:
-            if state := self.state.get(p):
-                cohorts.setdefault(state["step"], []).append(p)
-        for count, members in cohorts.items():
-            stepping = [p for p in members if p in grads]
-            if not stepping:
-                continue
-            if len(stepping) < len(members):
-                own = count.clone()
-                for p in stepping:
-                    self.state[p]["step"] = own
-            yield stepping
-
-    def _initial(self, group: Group, cohort: list[Tensor]) -> dict[Tensor, State]:
-        first = self._pure(group).init([local(p.detach()) for p in cohort])
-        states = {p: {"step": first.count} for p in cohort}
-        for slot in SLOTS:
-            for p, zeros in zip(cohort, getattr(first, slot), strict=False):
-                if isinstance(zeros, Tensor):
-                    states[p][slot] = zeros_for(p, zeros)
-        return states
-
-    def state_dict(self) -> dict[str, Any]:
-        """As in torch. Counts are copied apart, since some loaders fill them in one by one."""
-
-        def part_counts(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            states = saved["state"].items()
-            return saved | {"state": {i: s | {"step": s["step"].clone()} for i, s in states if s}}
-
-        with self.register_state_dict_post_hook(part_counts, prepend=True):
-            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, which would however round the state to each parameter's dtype."""
@@ -129,36 +96,28 @@ class _Adapter(torch.optim.Optimizer):
             raise ValueError(
                 f"{caller}: this is another optimizer's state; it has no {min(missing)}"
             )
-        keys = {p: key for p, key in zip(params, group["params"], strict=True) if saved.get(key)}
-        cohorts: dict[int, list[Tensor]] = {}
-        for p, key in keys.items():
-            cohorts.setdefault(int(saved[key]["step"]), []).append(p)
-        states = {p: s for x in cohorts.values() for p, s in self._initial(group, x).items()}
-        for p, state in states.items():
-            found = saved[keys[p]]
-            needed, given = ({name: [*x.shape] for name, x in s.items()} for s in (state, found))
-            if needed != given:
-                raise ValueError(
-                    f"{caller}: parameter {keys[p]}, of {p.dtype}, needs {needed} but has {given}"
-                )
-            for name, value in state.items():
-                value.copy_(found[name])
+        pure, states = self._pure(group), {}
+        for p, key in zip(params, group["params"], strict=True):
+            if not (found := saved.get(key)):
+                continue
+            for slot, value in found.items():
+                if slot != "step" and value.shape != p.shape:
+                    raise ValueError(
+                        f"{caller}: parameter {key} has shape {[*p.shape]}, but its {slot} has "
+                        f"{[*value.shape]}"
+                    )
+            states[p] = state = fitted(pure, p, found)
+            if "nu" in state and (missing := {"step", "mu", "nu"} - found.keys()):
+                raise ValueError(f"{caller}: the state of parameter {key} has no {min(missing)}")
+            if "mu" in found and "mu" not in state:  # Its factor is zero for now.
+                state["mu"] = found["mu"].clone()
         return states
 
 
-def _joined(states: list[State]) -> OptimizerState:
-    """A cohort's state as the pure step takes it, in the same memory."""
-
-    def column(slot: str) -> Any:
-        values = [local(state[slot]) if slot in state else () for state in states]
-        return values if any(slot in state for state in states) else ()
-
-    count = states[0]["step"]
-    mu, nu, residual = map(column, SLOTS)
-    return OptimizerState(count, mu, nu, residual, count.new_empty((), dtype=torch.float32))
-
-
 def _common(group: Group) -> Group:
+    for name in _UNSUPPORTED:
+        if group.get(name):
+            raise ValueError(f"a group sets {name}, which puremoe's optimizers do not have")
     return {name: group[name] for name in ("lr", "weight_decay", *_OPTIONS)}
 
 
@@ -173,7 +132,7 @@ class Adam(_Adapter):
         grad_norm: The last step's norm before clipping, if it clipped or might have skipped.
     """
 
-    _make = staticmethod(adam)
+    _is_decoupled = False
 
     def __init__(
         self,
@@ -185,11 +144,13 @@ class Adam(_Adapter):
         **options: Any,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, settings, options)
+        super().__init__(params, settings | {"decoupled_weight_decay": self._is_decoupled}, options)
 
     def _pure(self, group: Group) -> Optimizer:
         b1, b2 = group["betas"]
-        return self._make(b1=b1, b2=b2, eps=group["eps"], **_common(group))
+        # As in torch, Adam becomes AdamW on loading that one's state, but not the reverse.
+        make = adamw if self._is_decoupled or group["decoupled_weight_decay"] else adam
+        return make(b1=b1, b2=b2, eps=group["eps"], **_common(group))
 
 
 class AdamW(Adam):
@@ -203,7 +164,7 @@ class AdamW(Adam):
     tensor([0.9000, 0.9000])
     """
 
-    _make = staticmethod(adamw)
+    _is_decoupled = True
 
     def __init__(
         self,

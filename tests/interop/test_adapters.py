@@ -148,6 +148,84 @@ def test_groups_schedulers_and_absent_gradients_act_as_in_torch(name, device):
     assert_close(run(optim), run(torch.optim))
 
 
+def regroup(optimizer):
+    optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop()]})
+
+
+def zero_a_state(optimizer):
+    for value in optimizer.state[optimizer.param_groups[0]["params"][0]].values():
+        value.zero_()
+
+
+def drop_a_state(optimizer):
+    del optimizer.state[optimizer.param_groups[0]["params"][1]]
+
+
+def set_a_count(optimizer):
+    optimizer.state[optimizer.param_groups[0]["params"][1]]["step"] = torch.tensor(7.0)
+
+
+@pytest.mark.parametrize("edit", [regroup, zero_a_state, drop_a_state, set_a_count])
+def test_each_parameter_keeps_its_own_count_through_an_edit(edit, device):
+    batches = randn(6, 6, 8, device=device)
+
+    def run(library):
+        net = Net(device)
+        optimizer = library.Adam(net.parameters(), 0.01)
+        weights = train(net, optimizer, batches, lambda step: step == 3 and edit(optimizer))
+        return weights, [int(optimizer.state[p]["step"]) for p in net.parameters()]
+
+    assert_close(run(optim), run(torch.optim))
+
+
+def test_momentum_passes_through_zero_and_a_reload_as_in_torch():
+    batches, factors = randn(6, 6, 8), [0.0, 0.5, 0.9, 0.0, 0.0, 0.9]
+
+    def run(library):
+        net = Net()
+        optimizer = library.SGD(net.parameters(), 0.05)
+
+        def before_step(step):
+            if step == 4:
+                optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+            optimizer.param_groups[0]["momentum"] = factors[step]
+
+        return train(net, optimizer, batches, before_step)
+
+    assert_close(run(optim), run(torch.optim))
+
+
+@pytest.mark.parametrize(("first", "second"), [("AdamW", "Adam"), ("Adam", "AdamW")])
+def test_the_kind_of_decay_after_loading_is_torchs(first, second):
+    batches = randn(4, 6, 8)
+
+    def run(library):
+        net = Net()
+        old = getattr(library, first)(net.parameters(), 0.01, weight_decay=0.5)
+        train(net, old, batches[:2])
+        (new := getattr(library, second)(net.parameters())).load_state_dict(old.state_dict())
+        return train(net, new, batches[2:])
+
+    assert_close(run(optim), run(torch.optim))
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_the_moments_survive_a_change_of_dtype(reloads):
+    ours, theirs = (nn.Linear(1, 1, bias=False) for _ in range(2))
+    optimizers = optim.Adam(ours.parameters(), 0.25), torch.optim.Adam(theirs.parameters(), 0.25)
+    for net in ours, theirs:
+        nn.init.ones_(net.weight)
+    for dtype, slope in (torch.float32, 4.0), (torch.bfloat16, -1.0), (torch.float32, 0.5):
+        ours.to(dtype)
+        if reloads:
+            optimizers[0].load_state_dict(reloaded(optimizers[0].state_dict()))
+        for net, optimizer in zip((ours, theirs), optimizers, strict=True):
+            net.weight.grad = torch.full_like(net.weight, slope)
+            optimizer.step()
+        assert ("residual" in optimizers[0].state[ours.weight]) == (dtype == torch.bfloat16)
+        assert_close(ours.weight.float(), theirs.weight, 2**-8)
+
+
 def clipped_by_hand(make, batches):
     """The weights after training with torch's optimizer on one device, and the last norm."""
     net, norms = Net(batches.device), []
@@ -244,10 +322,10 @@ def test_a_closure_and_a_copy():
 
 
 def test_mistakes_are_named_and_change_nothing():
-    net, other, x = Net(), Net(dtype=torch.bfloat16), randn(1, 6, 8)
+    net, other, x = Net(), Net(), randn(1, 6, 8)
     optimizer, theirs = optim.AdamW(net.parameters()), torch.optim.AdamW(net.parameters(), 0.5)
-    narrow = optim.AdamW(other.parameters())
-    for args in (net, optimizer, x), (net, theirs, x), (other, narrow, x.bfloat16()):
+    backwards = optim.AdamW([*other.parameters()][::-1])
+    for args in (net, optimizer, x), (net, theirs, x), (other, backwards, x):
         train(*args)
     before = copy.deepcopy(optimizer.state_dict())
     calls = {
@@ -256,8 +334,9 @@ def test_mistakes_are_named_and_change_nothing():
         "no option amsgrad": lambda: optim.AdamW(net.parameters(), amsgrad=True),
         "lr is -1": lambda: optimizer.add_param_group({"params": other.parameters(), "lr": -1}),
         "another optimizer's state": lambda: optimizer.load_state_dict(theirs.state_dict()),
-        "parameter 0, .* but has .*residual": lambda: optimizer.load_state_dict(
-            narrow.state_dict()
+        "sets maximize": lambda: optim.SGD([{"params": net.parameters(), "maximize": True}]),
+        "parameter 0 has shape .* but its mu": lambda: optimizer.load_state_dict(
+            backwards.state_dict()
         ),
         "match the size": lambda: optimizer.load_state_dict(optim.AdamW([x]).state_dict()),
     }

@@ -223,6 +223,12 @@ def test_a_module_patched_after_its_first_call_is_no_longer_fused(patch):
     assert not runs_fused(module)
 
 
+def test_a_hook_on_all_modules_sees_the_activation():
+    module = experts_module()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not runs_fused(module)
+
+
 @pytest.mark.parametrize("name", ["transposed", "norm"])
 @pytest.mark.parametrize(
     "transform", ["jvp", "second_order", "vmap_of_grad", "compile", "compile_vmap_of_grad"]
