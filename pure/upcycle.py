@@ -27,6 +27,7 @@ def upcycle(key: Tensor, dense: Mapping[str, Tensor], config: MoEConfig) -> Para
 
     Returns:
         Parameters for ``moe``, with the dtype and device of ``dense`` and memory of their own.
+        Gradients flow back to ``dense``, so detach a module's weights before using ``.backward()``.
 
     >>> config = MoEConfig(dim=2, hidden=3, num_experts=4, router=TopK(2), activation="relu")
     >>> params = upcycle(key(0), {"up": torch.ones(3, 2), "down": torch.ones(2, 3)}, config)

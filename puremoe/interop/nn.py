@@ -1,10 +1,13 @@
 """The layer as a ``torch.nn.Module``."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
+from puremoe.interop.steered import Steered
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params
@@ -19,7 +22,7 @@ class MoE(nn.Module):
 
     Args:
         params: From ``init_moe``, ``upcycle`` or ``load_block``. The module shares their memory.
-        config: The layer.
+        config: The layer. A loaded block's balancing bias becomes the buffer ``bias``.
 
     >>> config = MoEConfig(dim=8, hidden=16, num_experts=4, router=TopK(2))
     >>> layer = MoE(init_moe(key(0), config), config)
@@ -28,10 +31,10 @@ class MoE(nn.Module):
     ['experts.down', 'experts.up', 'router.weight']
     """
 
+    bias: Tensor | None
+
     def __init__(self, params: Params, config: MoEConfig) -> None:
         super().__init__()
-        if not isinstance(config, MoEConfig):
-            raise TypeError(f"MoE: config is a {type(config).__name__}; call MoE(params, config)")
         self.config = config
         leaves, structure = tree.flatten(params)
         names = [".".join(map(str, path)) for path in structure.paths()]
@@ -42,6 +45,23 @@ class MoE(nn.Module):
             parameter = leaf if isinstance(leaf, nn.Parameter) else nn.Parameter(leaf)
             *parents, last = name.split(".")
             reduce(_child, parents, self).register_parameter(last, tied.setdefault(leaf, parameter))
+
+    @property
+    def config(self) -> MoEConfig:
+        """The layer, with the module's present ``bias`` if it has one."""
+        if self.bias is None:
+            return self._config
+        return replace(self._config, router=Steered(self._config.router, self.bias))
+
+    @config.setter
+    def config(self, config: MoEConfig) -> None:
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"MoE: config is a {type(config).__name__}; call MoE(params, config)")
+        bias = None
+        if isinstance(router := config.router, Steered):
+            config, bias = replace(config, router=router.router), router.bias
+        self._config = config
+        self.register_buffer("bias", bias)
 
     @property
     def params(self) -> Params:
@@ -55,6 +75,14 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.config)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """``to`` and its kin move the bias, but must not round it: that would change choices."""
+        exact = self.bias
+        super()._apply(fn, recurse)
+        if exact is not None and self.bias is not None and self.bias.itemsize < 4:
+            self.bias = exact.to(self.bias.device)
+        return self
 
 
 def _child(parent: Any, name: str) -> Any:

@@ -325,7 +325,7 @@ def test_wrong_arguments_are_explained(mixtral):
         "is on the meta device": (save_block, tiny_model("mixtral").to("meta"), 1, params),
         r'params\["router"\]\["weight"\] has shape \[4, 16\]': (save_block, qwen, 1, params),
         r'params\["shared"\] would be ignored': (save_block, mixtral, 1, params | {"shared": {}}),
-        "stored as torch.float16, and would overflow": (save_block, half, 1, huge),
+        "would overflow as torch.float16": (save_block, half, 1, huge),
     }
     for message, (f, *args) in calls.items():
         with pytest.raises((ValueError, OSError), match=message):
@@ -352,3 +352,32 @@ def test_a_full_disk_leaves_every_shard_as_it_was(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"could not rewrite .* No space left"):
         save_block(tmp_path, 1, tree_map(torch.neg, params))
     assert not room and bytes_in(tmp_path) == before
+
+
+def test_a_module_keeps_the_balancing_bias_with_its_weights():
+    model, x = tiny_model("deepseek_v3"), randn(1, 20, DIM).float()
+    layer, other = (
+        pm.interop.nn.MoE(*load_block(m, 1)) for m in (model, tiny_model("deepseek_v3"))
+    )
+    other.double().float().load_state_dict(layer.state_dict())
+    expected = block_of(model).float()(x)
+    torch.testing.assert_close(other(x)[0], expected)
+    torch.testing.assert_close(pm.moe(other.params, x, other.config)[0], expected)
+    exact = other.bias.clone()
+    assert_same(other.bfloat16().bias, exact)
+
+
+def test_a_block_is_found_in_a_compiled_model_and_under_any_head():
+    model = tiny_model("qwen3_moe")
+    expected = load_block(model, 1)[0]
+    answering = transformers.Qwen3MoeForQuestionAnswering(model.config)
+    answering.transformer = model.model
+    for source in torch.compile(model), answering:
+        assert_same(load_block(source, 1)[0], expected)
+
+
+def test_loading_into_too_narrow_a_dtype_is_refused():
+    model = tiny_model("mixtral")
+    block_of(model).gate.weight.data[0, 0] = 1e6
+    with pytest.raises(ValueError, match=r"gate\.weight would overflow as torch\.float16"):
+        load_block(model, 1, dtype=torch.float16)

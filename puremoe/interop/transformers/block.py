@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from puremoe.interop.transformers.families import FAMILIES, Family, Steered
+from puremoe.interop.steered import Steered
+from puremoe.interop.transformers.families import FAMILIES, Family
 from puremoe.interop.transformers.layouts import STEERING, Pieces
 from puremoe.interop.transformers.stores import Store
 from puremoe.kernels.precision import wide
@@ -20,9 +21,9 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.keys import Device
 
-# A block is known by its router. Models without a head have no "model." in their names.
+# A block is known by its router. What stands before the stack depends on the model's head.
 _ROUTER = re.compile(
-    r"(?P<prefix>(?:model\.)?(?P<stack>layers|encoder\.block|decoder\.block)\.(?P<layer>\d+)\."
+    r"(?P<prefix>(?:(?:model|transformer)\.)?(?P<stack>layers|encoder\.block|decoder\.block)\.(?P<layer>\d+)\."
     r"(?:layer\.\d\.)?(?:mlp|block_sparse_moe)\.)(?:gate|router)\."
 )
 _MXFP4_PARTS = "_blocks", "_scales"
@@ -59,6 +60,8 @@ class Block:
         }
         for name, piece in self.pieces.items():
             piece.put(params, stored[name])
+            if dtype:
+                self._check_range(name, stored[name], piece.take(params))
         if steering := params.pop(STEERING.group, None):
             router = Steered(self.config.router, steering[STEERING.leaf])
             return params, replace(self.config, router=router)
@@ -77,10 +80,13 @@ class Block:
         for name, old in stored.items():
             if bias is not None or self.pieces[name] is not STEERING:
                 exact = self.pieces[name].take(given)
-                changed[name] = rounded = exact.to(old.dtype)
-                if (rounded.isinf() & exact.isfinite()).any():
-                    raise self.check.fail(f"{name} is stored as {old.dtype}, and would overflow")
+                changed[name] = exact.to(old.dtype)
+                self._check_range(name, exact, changed[name])
         self.store.write(changed)
+
+    def _check_range(self, name: str, exact: Tensor, rounded: Tensor) -> None:
+        if not rounded.is_meta and int(rounded.isinf().sum()) > int(exact.isinf().sum()):
+            raise self.check.fail(f"{name} would overflow as {rounded.dtype}")
 
     def _family(self) -> Family:
         kind = self.store.settings.get("model_type")

@@ -13,23 +13,7 @@ from puremoe.interop.transformers.activations import fused_name
 from puremoe.pure.capacity import Capacity
 from puremoe.pure.config import Gated, MoEConfig
 from puremoe.pure.gates import LinearGate
-from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.top_k import TopK
-from puremoe.pure.routing import Routing
-
-
-@dataclass(frozen=True, eq=False)
-class Steered:
-    """A router with the balancing bias that it was trained with, unless a call brings another."""
-
-    router: Any
-    bias: Tensor
-
-    __repr__ = as_call
-
-    def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
-        bias = self.bias.to(logits.device) if bias is None else bias
-        return self.router(logits, bias=bias, **options)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ class Model:
         if not hasattr(getattr(model, "config", None), "model_type"):
             raise check.fail(f"{self.label} has no config; pass a whole model from transformers")
         self.settings = model.config.to_dict()
-        self.names = self._tensors = model.state_dict()
+        tensors = model.state_dict().items()  # torch.compile adds a level to the names.
+        self.names = self._tensors = {name.replace("_orig_mod.", ""): x for name, x in tensors}
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         for name in names:

@@ -1,0 +1,23 @@
+"""A loaded block's balancing bias, which is neither a parameter nor a setting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from puremoe.pure.reprs import as_call
+from puremoe.pure.routing import Routing
+
+
+@dataclass(frozen=True, eq=False)
+class Steered:
+    """A router with the balancing bias that it was trained with, unless a call brings another."""
+
+    router: Any
+    bias: Tensor
+
+    __repr__ = as_call
+
+    def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
+        bias = self.bias.to(logits.device) if bias is None else bias
+        return self.router(logits, bias=bias, **options)
