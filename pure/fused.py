@@ -48,10 +48,16 @@ class LastUse:
 
     def __init__(self, residual: Tensor, is_shared: bool) -> None:
         self.is_sole = not is_shared and not internals.is_recorded(residual)
+        self.is_spent = False
 
     def offer(self, residual: Tensor, cotangents: Sequence[Any]) -> AbstractContextManager[None]:
+        if self.is_spent:  # Autograd would see it too, but not behind saved-tensor hooks.
+            raise RuntimeError(
+                "moe: a backward pass has already used up this layer's saved values; run the "
+                "forward pass again, or pass retain_graph=True the first time"
+            )
         # A pass that is traced or recorded saves the residual again, for later.
-        self.is_sole = self.is_sole and not (
+        self.is_spent = self.is_sole = self.is_sole and not (
             torch.compiler.is_compiling()
             or internals.dispatch_modes() > 0
             or internals.keeps_graph()

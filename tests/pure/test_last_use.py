@@ -122,6 +122,16 @@ def test_an_earlier_use_does_not(use, layer, overwritten):
     assert overwritten and not any(overwritten)
 
 
+def test_a_failed_pass_is_not_retried_on_what_it_overwrote(layer):
+    x, dy = randn(5, 4).requires_grad_(), randn(5, 4)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        y = layer(x)
+    with y.grad_fn.register_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        torch.autograd.grad(y, x, dy)
+    with pytest.raises(RuntimeError, match="already used up"):
+        torch.autograd.grad(y, x, dy)
+
+
 def test_a_traced_backward_pass_may_run_twice(layer):
     x, dy = randn(5, 4).requires_grad_(), randn(5, 4)
     y = layer(x)
