@@ -16,11 +16,16 @@ def require_matplotlib() -> None:
         raise ModuleNotFoundError("plots need matplotlib; run pip install matplotlib")
 
 
-def new_axes(width: float, height: float) -> "Axes":
+def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
+    """``ax``, or if there is none, a new figure's."""
     require_matplotlib()
     from matplotlib import pyplot
 
-    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+    if ax is None:
+        return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+    if not isinstance(ax, pyplot.Axes):
+        raise TypeError(f"plot: ax is a {type(ax).__name__}; pass one Axes, such as axes[0]")
+    return ax
 
 
 def colours(count: int) -> np.ndarray:

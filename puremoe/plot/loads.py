@@ -46,7 +46,7 @@ def expert_load(
     if len(counts) == 1:  # A band needs two ends.
         numbers, shares = numbers + np.array([-0.5, 0.5]), shares.repeat(2, 0)
 
-    ax = ax or canvas.new_axes(6.4, 3.0)
+    ax = canvas.axes(ax, 6.4, 3.0)
     ax.stackplot(numbers, shares.T, colors=canvas.colours(counts.shape[1]), linewidth=0)
     ax.set(xlabel="step", ylabel="share of the load, %", ylim=(0, 100))
     ax.margins(x=0)

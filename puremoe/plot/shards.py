@@ -30,7 +30,8 @@ def layout(x: Tensor | Sequence[int], mesh: Mesh, spec: P, *, ax: "Axes | None" 
         spec: The tensor's own ``P``.
         ax: Where to draw. By default, in a new figure.
     """
-    if not isinstance(x, (Tensor, np.ndarray, tuple, list)):
+    is_shape = isinstance(x, (tuple, list)) and all(isinstance(n, (int, np.integer)) for n in x)
+    if not (is_shape or isinstance(x, (Tensor, np.ndarray))):
         raise TypeError(f"plot.layout: x is a {type(x).__name__}; pass one tensor, or its shape")
     shape = list(x.shape if isinstance(x, (Tensor, np.ndarray)) else x)
     placed = Placed("plot.layout", mesh, [torch.empty(shape, device="meta")], [spec], ["x"])
@@ -41,7 +42,7 @@ def layout(x: Tensor | Sequence[int], mesh: Mesh, spec: P, *, ax: "Axes | None" 
     down, across = [None] * (2 - len(shown)) + shown
     rows, columns = (_pieces(mesh, spec, dim) for dim in (down, across))
 
-    ax = ax or canvas.new_axes(max(4.0, 1.1 * len(columns) + 1), max(2.0, 0.5 * len(rows) + 1.3))
+    ax = canvas.axes(ax, max(4.0, 1.1 * len(columns) + 1), max(2.0, 0.5 * len(rows) + 1.3))
     from matplotlib.patches import Rectangle
 
     holders = [tuple(sorted(row & column)) for row in rows for column in columns]

@@ -52,7 +52,7 @@ def tokens(
     cells = list(_wrap(words, columns))
     lines = cells[-1].line + 1
 
-    ax = ax or canvas.new_axes(columns * _COLUMN + 0.8, max(lines * _LINE + 0.2, 1.4))
+    ax = canvas.axes(ax, columns * _COLUMN + 0.8, max(lines * _LINE + 0.2, 1.4))
     ax.set(xlim=(0, columns), ylim=(lines, 0), aspect=_LINE / _COLUMN)
     ax.set_axis_off()
     canvas.add_expert_key(ax, count)

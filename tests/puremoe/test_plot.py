@@ -117,6 +117,8 @@ ROUTING, MESH = pm.TopK(1)(torch.zeros(3, 2)), pm.simulated_mesh(ep=4)
         (lambda: pm.plot.layout((6, 2), MESH, P("ep")), '6 rows, which mesh axis "ep" of size 4'),
         (lambda: pm.plot.layout((8, 2), MESH, P("dp")), 'there is no axis "dp"'),
         (lambda: pm.plot.layout({"up": torch.ones(4)}, MESH, P("ep")), "pass one tensor"),
+        (lambda: pm.plot.layout([torch.ones(4)], MESH, P("ep")), "pass one tensor"),
+        (lambda: pm.plot.expert_load([[1]], ax=[None, None]), "ax is a list; pass one Axes"),
     ],
 )
 def test_bad_input_is_refused_before_a_figure_opens(draw, message):
