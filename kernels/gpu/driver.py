@@ -1,11 +1,10 @@
 """The few calls to the CUDA driver that loading and launching a kernel take."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,22 +13,25 @@ _UINT16 = 1  # A CUtensorMapDataType.
 _MAP_BYTES = 128
 
 
-@contextmanager
-def current(index: int) -> Iterator[c_void_p]:
-    """Make a GPU's context current, and give torch's current stream on it.
+class Current:
+    """Makes a GPU's context current, and gives torch's current stream on it.
 
     A new thread has no context until it calls the CUDA runtime, which a cached allocation does not.
     Such a thread keeps this one, or cuBLAS would warn of its absence.
     """
-    _call("cuCtxGetCurrent", byref(before := c_void_p()))
-    is_other = before.value != _context(index).value
-    if is_other:
-        _call("cuCtxSetCurrent", _context(index))
-    try:
-        yield c_void_p(torch.cuda.current_stream(index).cuda_stream)
-    finally:
-        if is_other and before.value:
-            _call("cuCtxSetCurrent", before)
+
+    def __init__(self, index: int) -> None:
+        self.index, self.context, self.before = index, _context(index), c_void_p()
+
+    def __enter__(self) -> c_void_p:
+        _call("cuCtxGetCurrent", byref(self.before))
+        if self.before.value != self.context.value:
+            _call("cuCtxSetCurrent", self.context)
+        return c_void_p(torch.cuda.current_stream(self.index).cuda_stream)
+
+    def __exit__(self, *_: object) -> None:
+        if self.before.value not in (None, self.context.value):
+            _call("cuCtxSetCurrent", self.before)
 
 
 @cache
@@ -42,14 +44,19 @@ def load(cubin: bytes, name: str, shared_bytes: int, index: int) -> c_void_p:
     return function
 
 
-def launch(
-    function: c_void_p, blocks: int, threads: int, shared_bytes: int, stream: c_void_p, params: Any
-) -> None:
-    """``params`` is an array of pointers, one to each parameter's value."""
+def launcher(
+    function: c_void_p, blocks: int, threads: int, shared_bytes: int, params: Any
+) -> Callable[[c_void_p], None]:
+    """Launches on a stream. ``params`` is an array of pointers, one to each parameter's value."""
     if blocks >= 1 << 31:
         raise ValueError(f"puremoe: a kernel needs {blocks} blocks, past 2^31; split the batch")
-    grid = blocks, 1, 1, threads, 1, 1
-    _call("cuLaunchKernel", function, *grid, shared_bytes, stream, params, None)
+    start = partial(_library().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
+
+    def launch(stream: c_void_p) -> None:
+        if status := start(stream, params, None):
+            _fail("cuLaunchKernel", status)
+
+    return launch
 
 
 class TensorMap:
@@ -67,17 +74,13 @@ class TensorMap:
             *(0, 3, 2, 0),  # No interleaving; swizzle and ask L2 by 128 bytes; zeros out of bounds.
         )
         self._needs_mending = is_small and _version() <= 13010
-        self._pointer: int | None = None
 
     def point_at(self, pointer: int) -> None:
-        if pointer == self._pointer:  # Common, since torch's allocator hands the same blocks back.
-            return
         _call("cuTensorMapEncodeTiled", *self._head, c_void_p(pointer), *self._layout)
         if self._needs_mending:
             # Drivers up to 13.1 set a bit that can fault on a tensor under 128 KiB. CUTLASS and
             # Triton clear it too.
             c_uint64.from_address(self.address + 8).value &= ~(1 << 21)
-        self._pointer = pointer
 
 
 @cache
@@ -106,5 +109,9 @@ def _module(cubin: bytes, index: int) -> c_void_p:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
-        _library().cuGetErrorString(status, byref(text := c_char_p()))
-        raise RuntimeError(f"puremoe: {name} failed: {(text.value or b'').decode()} ({status})")
+        _fail(name, status)
+
+
+def _fail(name: str, status: int) -> NoReturn:
+    _library().cuGetErrorString(status, byref(text := c_char_p()))
+    raise RuntimeError(f"puremoe: {name} failed: {(text.value or b'').decode()} ({status})")

@@ -42,9 +42,9 @@ def launch(
     packed = [_pack(arg) for arg in args]
     values = ctypes.create_string_buffer(b"".join(packed))
     starts = accumulate(map(len, packed[:-1]), initial=ctypes.addressof(values))
-    with driver.current(device.index) as stream:
+    with driver.Current(device.index) as stream:
         params = (ctypes.c_void_p * len(args))(*starts)
-        driver.launch(function(kernel, device.index), blocks, threads, 0, stream, params)
+        driver.launcher(function(kernel, device.index), blocks, threads, 0, params)(stream)
 
 
 @cache

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, wraps
 from itertools import accumulate
+from operator import itemgetter
 from threading import Lock
 from typing import Any
 
@@ -57,10 +58,10 @@ class Runner:
     def __init__(
         self, program: Program, given: int, results: Buffer | Sequence[Buffer], device: torch.device
     ) -> None:
-        self.index = device.index
+        self.current = driver.Current(device.index)
         self.results, self.owned = results, program.buffers[given:]
-        self.lock = Lock()  # The launches keep their parameters in memory of their own.
-        with driver.current(self.index):
+        self.lock = Lock()  # The launches and the context keep state of their own.
+        with self.current:
             self.launches = [_Launch(step, program.card, device.index) for step in program.steps]
         self.returned = [results] if isinstance(results, Buffer) else results
         scratch = [buffer for buffer in self.owned if buffer not in self.returned]
@@ -86,7 +87,7 @@ class Runner:
             base = arena.data_ptr()
             for slot, start in self.in_arena:
                 pointers[slot] = base + start
-        with self.lock, driver.current(self.index) as stream:
+        with self.lock, self.current as stream:
             for step in self.launches:
                 for slot, shape, _, dtype, _ in step.allocates:
                     live[slot] = new_empty(shape, dtype=dtype)
@@ -110,12 +111,12 @@ class _Launch:
             binary, params = binaries.fit(step, card)
             threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
             function = driver.load(binary.asm["cubin"], binary.name, shared, index)
-        self.grid = function, step.blocks, threads, shared
 
         # A 32-bit parameter reads the low half of its word.
         members = [param if type(param) is tuple else (param,) for param in params]
         self.words = (ctypes.c_int64 * sum(map(len, members)))()
         self.params = (ctypes.c_void_p * len(params))()
+        self.launch = driver.launcher(function, step.blocks, threads, shared, self.params)
         self.pointers: list[tuple[int, int]] = []
         self.maps: list[tuple[driver.TensorMap, int]] = []
         word = 0
@@ -133,12 +134,17 @@ class _Launch:
                     self.words[word] = value or 0
                 word += 1
         self.slots = {slot for _, slot in (*self.pointers, *self.maps)}
+        self.pick, self.picked = itemgetter(*self.slots), None
         self.allocates: list[Buffer] = []
         self.frees: list[int] = []
 
     def __call__(self, pointers: list[int], stream: ctypes.c_void_p) -> None:
-        for word, slot in self.pointers:
-            self.words[word] = pointers[slot]
-        for tensor_map, slot in self.maps:
-            tensor_map.point_at(pointers[slot])
-        driver.launch(*self.grid, stream, self.params)
+        # Torch's allocator tends to hand the same blocks back, and then nothing needs filling in.
+        if (picked := self.pick(pointers)) != self.picked:
+            self.picked = None
+            for word, slot in self.pointers:
+                self.words[word] = pointers[slot]
+            for tensor_map, slot in self.maps:
+                tensor_map.point_at(pointers[slot])
+            self.picked = picked
+        self.launch(stream)
