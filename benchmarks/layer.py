@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import peers
-from benchmarks.measuring import LARGE, SMALL, Problem, Shape, milliseconds, print_table
+from benchmarks.measuring import LARGE, SMALL, Problem, Shape, Step, milliseconds, print_table
 
 GPU_SHAPES = {**LARGE, "small": SMALL}
 CPU_SHAPES = {
@@ -24,6 +24,7 @@ PRODUCT_KERNELS = "product", "activate", "plain", "pull_back", "outer"  # Hopper
 class Figures(NamedTuple):
     times: dict[str, float]
     memory: dict[str, str]
+    kernels: dict[str, Any]
 
 
 def on_gpu(shape: Shape) -> Figures:
@@ -42,14 +43,11 @@ def on_gpu(shape: Shape) -> Figures:
         step()
     times = milliseconds(steps, rounds=8)
     memory = {name: "{} / {}".format(*problem.memory(layer)) for name, layer in layers.items()}
-    return Figures(times, memory)
+    return Figures(times, memory, kernel_times(steps["puremoe"], steps["floor"]))
 
 
-def kernel_times(shape: Shape, runs: int = 5) -> dict[str, Any]:
+def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
     """Each product beside the floor's, and the other kernels by their job."""
-    problem = Problem(shape)
-    step, floor = problem.step(problem.puremoe), peers.floor(problem.params, problem.x, problem.k)
-    milliseconds({"step": step, "floor": floor}, rounds=1)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         for _ in range(runs):
             step()
@@ -120,8 +118,7 @@ def main() -> None:
     found = {name: on_gpu(GPU_SHAPES[name]) for name in args.shapes or GPU_SHAPES}
     print_table({"ms (floors)": name, **beside_the_floor(f.times)} for name, f in found.items())
     print_table({"MiB saved / peak": name, **f.memory} for name, f in found.items())
-    # Last, since launches may stay slower once the profiler has run.
-    print_table({"ms / floor": name, **kernel_times(GPU_SHAPES[name])} for name in found)
+    print_table({"ms / floor": name, **f.kernels} for name, f in found.items())
     if args.chart:
         draw({name: f.times for name, f in found.items() if name in LARGE}, card, args.chart)
 

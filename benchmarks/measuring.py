@@ -1,6 +1,5 @@
 """The layer's test problems, and how a step on them is timed and weighed."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -73,14 +72,10 @@ class Problem:
 
 
 def milliseconds(steps: dict[str, Step], on_gpu: bool = True, rounds: int = 4) -> dict[str, float]:
-    """Medians of five runs a round.
-
-    A GPU at its power limit is quicker after a light step, so each round takes a new order.
-    """
-    draw = random.Random(0)
+    """Medians of five runs a round. The steps take turns, so that heat and noise fall on all."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
-        for name, step in draw.sample([*steps.items()], len(steps)):
+        for name, step in steps.items():
             step()
             times[name] += _on_gpu(step, 5) if on_gpu else [_on_cpu(step) for _ in range(5)]
     return {name: statistics.median(runs) for name, runs in times.items()}
