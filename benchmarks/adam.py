@@ -66,7 +66,9 @@ def copy_speed(device: torch.device, repeats: int) -> float:
     """Bytes read plus bytes written, per millisecond."""
     source = torch.randn(2**30 if device.type == "cuda" else 2**27, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / milliseconds([lambda: target.copy_(source)], device, repeats)[0]
+    # A CPU reads a line before writing it. So there the pass is in place, as the step's is.
+    copy = source.neg_ if device.type == "cpu" else lambda: target.copy_(source)
+    return 2 * source.nbytes / milliseconds([copy], device, repeats)[0]
 
 
 def our_step(params: dict[str, Tensor], grads: dict[str, Tensor], **options: object) -> Action:

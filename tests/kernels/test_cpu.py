@@ -60,7 +60,7 @@ def test_conversions_are_torchs(build, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("optimizer", [pm.adam, pm.adamw])
 @pytest.mark.parametrize("loss_scale", [None, 3.0, 2.0**50])  # The last makes tiny second moments.
-def test_16_bit_blocks_give_the_bits_of_the_general_loop(build, optimizer, loss_scale, dtype):
+def test_16_bit_stages_give_the_bits_of_the_general_loop(build, optimizer, loss_scale, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     generator = torch.Generator().manual_seed(0)
     shuffled = [every[torch.randperm(len(every), generator=generator)] for _ in range(4)]
@@ -77,7 +77,9 @@ def test_16_bit_blocks_give_the_bits_of_the_general_loop(build, optimizer, loss_
         results = torch.cat([*p, *state.mu, *state.nu])
         return results.masked_fill(results.isnan(), torch.nan).view(torch.int16)
 
-    assert torch.equal(bits(2**17), bits(255))  # A block is 256 elements.
+    general = bits(31)  # Less than a cache line.
+    assert torch.equal(bits(2**17), general)
+    assert torch.equal(bits(200), general)  # Fewer lines than lie between the stages.
 
 
 def test_a_nan_rate_is_not_rounded_to_a_number(build):

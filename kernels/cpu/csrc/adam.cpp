@@ -89,51 +89,59 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
 }
 
 // With 16 bits throughout, the long chain through the root and the division keeps the processor
-// waiting. So this is Step::apply, operation for operation, cut into two passes over a small block.
-// Each takes a cache line from one column at a time, as columns can evict each other's lines.
+// waiting. So this is Step::apply, operation for operation, cut into two stages, of which the second
+// runs a few cache lines behind. Each takes a line from one column at a time, as columns can evict
+// each other's lines. It stays out of line to have the registers to itself.
 // Returns how many elements it did.
-template <Dtype Stored> INLINE int sweep_blocks(const Step<float> step, const Chunk& chunk) {
-  constexpr int LINES = 8;
+template <Dtype Stored>
+__attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chunk& chunk) {
+  constexpr unsigned LAG = 8;
   const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
                       chunk.input(NU, 2)};
   char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
-  // With AVX-512 the divider is the bottleneck, so half of the roots wait for the second pass,
+  const bool adjusts_gradient = step.grad_scale != 1 || step.l2;
+  // With AVX-512 the divider is the bottleneck, so half of the roots wait for the second stage,
   // where the multipliers have time for them. With narrower vectors they have none.
   const auto deferred = [](int k) { return LANES == 16 && k % 2; };
+  Floats m[LAG][LINE], roots[LAG][LINE];
 
-  const i64 whole = chunk.size / (LINES * LINE_VALUES) * (LINES * LINE_VALUES);
-  for (i64 start = 0; start < 2 * whole; start += LINES * LINE_BYTES) {
-    Floats m[LINES][LINE], roots[LINES][LINE];
-    for (i64 j = 0, at = start; j < LINES; ++j, at += LINE_BYTES) {
-      const auto get = [&](Column c, int k) __attribute__((always_inline)) {
-        return from_line<Stored>(in[c] + at, k);
-      };
-      // Each pass prefetches two columns, so that memory is never idle.
-      for (const Column c : {GRAD, MU}) prefetch(in[c] + at);
-      Floats g[LINE], v[LINE];
-      for (int k = 0; k < LINE; ++k) g[k] = get(GRAD, k);
-      if (step.grad_scale != 1)
-        for (int k = 0; k < LINE; ++k) g[k] *= step.grad_scale;
+  const auto update_moments = [&](size_t line) __attribute__((always_inline)) {
+    const size_t at = line * LINE_BYTES, j = line % LAG;
+    const auto get = [&](Column c, int k) __attribute__((always_inline)) {
+      return from_line<Stored>(in[c] + at, k);
+    };
+    for (const Column c : {GRAD, MU, NU}) prefetch(in[c] + at);
+    Floats g[LINE], v[LINE];
+    for (int k = 0; k < LINE; ++k) g[k] = get(GRAD, k);
+    if (adjusts_gradient) {
+      for (int k = 0; k < LINE; ++k) g[k] *= step.grad_scale;
       if (step.l2)
         for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, k);
-      for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, k) + step.a2 * g[k] * g[k];
-      for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
-      to_line<Stored>(out[NU] + at, v);
-      for (int k = 0; k < LINE; ++k) m[j][k] = step.b1 * get(MU, k) + step.a1 * g[k];
-      to_line<Stored>(out[MU] + at, m[j]);
     }
-    for (i64 j = 0, at = start; j < LINES; ++j, at += LINE_BYTES) {
-      for (const Column c : {PARAM, NU}) prefetch(in[c] + at);
-      Floats p[LINE];
-      for (int k = 0; k < LINE; ++k) {
-        if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
-        p[k] = from_line<Stored>(in[PARAM] + at, k);
-        p[k] -= step.rate * (m[j][k] / (roots[j][k] + step.eps)) + step.shrink * p[k];
-      }
-      to_line<Stored>(out[PARAM] + at, p);
+    for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, k) + step.a2 * g[k] * g[k];
+    for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
+    to_line<Stored>(out[NU] + at, v);
+    for (int k = 0; k < LINE; ++k) m[j][k] = step.b1 * get(MU, k) + step.a1 * g[k];
+    to_line<Stored>(out[MU] + at, m[j]);
+  };
+  const auto update_parameters = [&](size_t line) __attribute__((always_inline)) {
+    const size_t at = line * LINE_BYTES, j = line % LAG;
+    prefetch(in[PARAM] + at);
+    Floats p[LINE];
+    for (int k = 0; k < LINE; ++k) {
+      if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
+      p[k] = from_line<Stored>(in[PARAM] + at, k);
+      p[k] -= step.rate * (m[j][k] / (roots[j][k] + step.eps)) + step.shrink * p[k];
     }
+    to_line<Stored>(out[PARAM] + at, p);
+  };
+
+  const size_t lines = chunk.size / LINE_VALUES;
+  for (size_t line = 0; line < lines + LAG; ++line) {
+    if (line >= LAG) update_parameters(line - LAG);
+    if (line < lines) update_moments(line);
   }
-  return whole;
+  return lines * LINE_VALUES;
 }
 
 // An Adam step with the usual dtypes gets a loop of its own, with nothing left to test inside it.
@@ -147,7 +155,7 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
     // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
     if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.l2 + step.rate + step.shrink))
       return 0;
-    return sweep_blocks<State>(step, chunk);
+    return sweep_in_stages<State>(step, chunk);
   }
   const int whole = chunk.size / LANES * LANES;
   sweep(step, chunk, {Values, Values, State}, 0, whole, LANES);

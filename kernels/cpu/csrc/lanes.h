@@ -41,8 +41,13 @@ INLINE Floats root(Floats x) { return _mm512_sqrt_ps(x); }
 #elif defined(__AVX2__)
 INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
-INLINE Shorts to_half(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+
+INLINE Shorts to_half(Floats x) {
+  __m128i half = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  asm("" : "+x"(half));  // Keep it in a register: converting into memory takes Zen twice as long.
+  return Shorts(half);
+}
 #else
 INLINE Words widen(Shorts x) { return convert<uint32_t>(x); }
 
