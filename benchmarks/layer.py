@@ -75,7 +75,7 @@ def on_cpu(shape: Shape) -> dict[str, float]:
     problem = Problem(shape, "cpu")
     steps = {"puremoe": problem.step(problem.puremoe), "loop": problem.step(peers.loop)}
     floor = peers.floor(problem.params, problem.x, problem.k)
-    return milliseconds({"floor": floor, **steps}, on_gpu=False)
+    return milliseconds({"floor": floor, **steps}, on_gpu=False, rounds=20)
 
 
 def beside_the_floor(times: dict[str, float]) -> dict[str, str]:
