@@ -16,9 +16,10 @@ test-slow: $(VENV)/installed
 	$(PYTEST) -m 'slow and not gpu'
 
 # Two at a time with a thread each: the models are too small to keep two threads busy.
+# The last is the longest, so it starts first.
 notebooks: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet ipykernel nbclient
-	ls notebooks/*.ipynb | OMP_NUM_THREADS=1 xargs -n 1 -P 2 $(BIN)/jupyter-execute --timeout 600
+	ls -r notebooks/*.ipynb | OMP_NUM_THREADS=1 xargs -n 1 -P 2 $(BIN)/jupyter-execute --timeout 600
 
 docs: $(VENV)/installed
 	$(BIN)/python -m docs.generate
