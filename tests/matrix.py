@@ -242,7 +242,9 @@ def nested(f, oracle, a, b):
     """Every `a` with every `b`, in both orders."""
     each_a, each_b = variants(a, 2), variants(b, 3)
     a_outside = vmap(vmap(f, (None, 0)), (0, None))(stack(each_a), stack(each_b))
-    b_outside = vmap(vmap(f, (0, None)), (None, 0), 1)(stack(each_a), stack(each_b))
+    b_outside = vmap(vmap(f, (0, None)), (None, 0))(stack(each_a), stack(each_b))
+    # Not by `out_dims`, which torch 2.11 gets wrong for an output that does not depend on `b`.
+    b_outside = tree_map(lambda x: x.transpose(0, 1), b_outside)
     expected = stack([stack([oracle(x, y) for y in each_b]) for x in each_a])
     return (a_outside, b_outside), (expected, expected)
 

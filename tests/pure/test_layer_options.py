@@ -1,4 +1,4 @@
-"""The layer's options against loops, each under a sample of the transform matrix or all of it."""
+"""The layer's options against loops, under the transform matrix."""
 
 import math
 
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import puremoe as pm
 from tests import oracle
 from tests.helpers import output_and_gradients, randn, random_params, relative_errors
-from tests.matrix import check, each_transform
+from tests.matrix import TRANSFORMS, check, each_transform
 
 KEY = pm.key(4)
 
@@ -101,12 +101,18 @@ ROUTERS = {
     "replay": lambda ids: pm.Replay(ids[:, None]),
     "user's": lambda ids: users_router,
 }
-# Routers only choose, so these cover their ways of being batched, differentiated and traced.
+# Routers only choose, so a GPU needs just their ways of being batched, differentiated and traced.
 SAMPLE = ["vmap_of_grad", "grad_of_vmap", "second_order", "jvp_of_jvp", "compile_vmap_of_grad"]
+each_cell = pytest.mark.parametrize(
+    ("transform", "device"),
+    [(transform, torch.device("cpu")) for transform in TRANSFORMS]
+    + [pytest.param(t, torch.device("cuda"), marks=pytest.mark.gpu) for t in SAMPLE],
+    ids=str,
+)
 
 
 @pytest.mark.transforms
-@pytest.mark.parametrize("transform", SAMPLE)
+@each_cell
 @pytest.mark.parametrize("name", ROUTERS)
 @pytest.mark.covers("Router: {name}")
 def test_routers(name, transform, device):
@@ -114,7 +120,7 @@ def test_routers(name, transform, device):
 
 
 @pytest.mark.transforms
-@pytest.mark.parametrize("transform", SAMPLE)
+@each_cell
 @pytest.mark.covers("Router: soft")
 def test_soft_moe(transform, device):
     config = pm.MoEConfig(4, 2, 2, pm.Soft(2))
@@ -123,7 +129,7 @@ def test_soft_moe(transform, device):
 
 
 @pytest.mark.transforms
-@pytest.mark.parametrize("transform", SAMPLE)
+@each_cell
 @pytest.mark.covers("Layer: `dense_dispatch`, with a lottery")
 def test_a_lottery_in_groups_as_dense_tensors(transform, device):
     capacity, key = pm.Capacity(slots=1, priority="lottery", group_size=2), KEY.to(device)
