@@ -67,7 +67,11 @@ class Checker:
         """``params`` is a dict of exactly these floating-point tensors, on the device of ``x``."""
         self.entries(name, params, shapes)
         for key, shape in shapes.items():
-            leaf, path = params[key], f'{name}["{key}"]'
+            leaf = params[key]
+            is_float = isinstance(leaf, Tensor) and leaf.dtype in FLOATS
+            if is_float and leaf.shape == shape and leaf.device == x.device:
+                continue  # A small layer would notice the calls below.
+            path = f'{name}["{key}"]'
             self.floating(path, leaf, shape)
             self.same_device(path, leaf, "x", x)
 

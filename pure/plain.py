@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import dense, layer
+from puremoe.kernels import backend, dense
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.routing import logits_gradient, weigh
 from puremoe.pure import experts
@@ -115,7 +115,7 @@ def _vjp(needs: Sequence[bool], cotangents: Sequence[Any], *residuals: Any) -> l
 plain_p: Operation = primitive(
     f"plain_layer({_OPERANDS}, int k, bool normalize, str activation, bool save)"
     f" -> ({', '.join(['Tensor'] * 10)})",
-    kernel=layer.forward,
+    kernel=lambda up, *args: backend.load("layer", up.device).forward(up, *args),
     fake=_fake,
     batch=_batch,
     forward=_forward,
@@ -128,7 +128,7 @@ _backward_p: Operation = primitive(
     "Tensor? d_weights, Tensor probs, Tensor weights, Tensor experts, Tensor targets, "
     "Tensor sources, Tensor offsets, Tensor pre, bool normalize, str activation, int keep, "
     "bool[] needs) -> Tensor[]",
-    kernel=layer.backward,
+    kernel=lambda up, *args: backend.load("layer", up.device).backward(up, *args),
     fake=_fake_backward,
     batch=_batch_backward,
     vjp=vjp_through(_unfused_backward, 8),

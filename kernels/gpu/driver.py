@@ -11,6 +11,7 @@ import torch
 _MAX_DYNAMIC_SHARED_BYTES = 8  # A CUfunction_attribute.
 _UINT16 = 1  # A CUtensorMapDataType.
 _MAP_BYTES = 128
+_START_EARLY = (c_uint64 * 9)(6, 1)  # A CUlaunchAttribute: programmatic stream serialization, on.
 
 
 class Current:
@@ -23,11 +24,12 @@ class Current:
     def __init__(self, index: int) -> None:
         self.index, self.context, self.before = index, _context(index), c_void_p()
 
-    def __enter__(self) -> c_void_p:
+    def __enter__(self) -> int:
         _call("cuCtxGetCurrent", byref(self.before))
         if self.before.value != self.context.value:
             _call("cuCtxSetCurrent", self.context)
-        return c_void_p(torch.cuda.current_stream(self.index).cuda_stream)
+        stream: Any = torch.accelerator.current_stream(self.index)
+        return stream.native_handle
 
     def __exit__(self, *_: object) -> None:
         if self.before.value not in (None, self.context.value):
@@ -44,17 +46,33 @@ def load(cubin: bytes, name: str, shared_bytes: int, index: int) -> c_void_p:
     return function
 
 
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_uint32 * 7),  # Of the grid, of a block, and of its shared memory.
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint32),
+    )
+
+
 def launcher(
-    function: c_void_p, blocks: int, threads: int, shared_bytes: int, params: Any
-) -> Callable[[c_void_p], None]:
-    """Launches on a stream. ``params`` is an array of pointers, one to each parameter's value."""
+    function: c_void_p, blocks: int, threads: int, shared_bytes: int, params: Any, early: bool
+) -> Callable[[int], None]:
+    """Launches on a stream.
+
+    ``params`` is an array of pointers, one to each parameter's value. An ``early`` kernel may start
+    before the previous one ends, and must wait for it itself.
+    """
     if blocks >= 1 << 31:
         raise ValueError(f"puremoe: a kernel needs {blocks} blocks, past 2^31; split the batch")
-    start = partial(_library().cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes)
+    sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
+    config = _LaunchConfig(sizes, None, ctypes.addressof(_START_EARLY), early)
+    start = partial(_library().cuLaunchKernelEx, byref(config), function, params, None)
 
-    def launch(stream: c_void_p) -> None:
-        if status := start(stream, params, None):
-            _fail("cuLaunchKernel", status)
+    def launch(stream: int) -> None:
+        config.stream = stream
+        if status := start():
+            _fail("cuLaunchKernelEx", status)
 
     return launch
 

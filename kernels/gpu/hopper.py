@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from puremoe.kernels.activations import GATED
+from puremoe.kernels.gpu import permute, strips
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
 from puremoe.kernels.gpu.program import Buffer, Map, Program
@@ -14,6 +16,7 @@ from puremoe.kernels.gpu.program import Buffer, Map, Program
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _TILE, _THREADS, _SHARED_BYTES = 256, 384, 225 << 10
 _MOST_PRODUCTS = 5  # In one program.
+_THIN_ROWS = 4  # For each expert, on average. With more, the large tiles are as quick.
 
 
 def fits(p: Program, rows: Sequence[Buffer | None], weights: Sequence[Buffer] = ()) -> bool:
@@ -23,6 +26,27 @@ def fits(p: Program, rows: Sequence[Buffer | None], weights: Sequence[Buffer] = 
         and all(x.dtype in _PTX_TYPES and x.aligned and x.shape[-1] % 8 == 0 for x in rows if x)
         and all(map(_is_copyable, weights))
     )
+
+
+def can_number(matrices: int, shape: Sequence[int]) -> bool:
+    """Whether the rows of so many weight gradients can be numbered in 32 bits."""
+    return matrices * (max(shape) + _TILE) < 1 << 31
+
+
+class _Problem(NamedTuple):
+    """The struct of ``csrc/schedule.cuh``. Only large tiles need its last three members."""
+
+    offsets: Buffer
+    batches: int
+    experts: int
+    rows: int
+    depth: int
+    width: int
+    sharers: int
+    stacks: int
+    order: Buffer | None = None
+    claimed: Buffer | None = None
+    product: int = 0
 
 
 class _Ending(NamedTuple):
@@ -38,28 +62,51 @@ class _Ending(NamedTuple):
         )
 
 
+class _Lookups(NamedTuple):
+    """What ``csrc/prepare.cuh`` makes."""
+
+    claimed: Buffer
+    order: Buffer
+    token_of_row: Buffer | None
+    scales: Buffer | None
+
+
 class HopperGroups(Groups):
-    """``plan`` is for products that gather, and ``weights`` for ``pull_back``."""
+    """``plan`` is for products that gather, and ``weights`` for ``pull_back``.
+
+    With ``spans [..., E, 2]``, ``outer`` sums from each one's first row to its end.
+    """
 
     pulls_back_in_place = True
 
     def __init__(
-        self, *args: Any, plan: Sequence[Buffer] = (), weights: Buffer | None = None
+        self,
+        *args: Any,
+        plan: Sequence[Buffer] = (),
+        weights: Buffer | None = None,
+        spans: Buffer | None = None,
     ) -> None:
         super().__init__(*args)
-        p, all_rows = self.program, self.batches * self.rows
-        self.claimed, self.launched = p.empty((_MOST_PRODUCTS,), torch.int32), 0
-        self.order = p.empty((self.experts,), torch.int32)
-        self.token_of_row = p.empty((all_rows,), torch.int32) if plan else None
-        self.scales = p.empty((all_rows,), torch.float32) if weights else None
+        self.plan, self.weights, self.spans, self.launched = plan, weights, spans, 0
+        self.is_thin = self.rows <= _THIN_ROWS * self.experts
+
+    @cached_property
+    def lookups(self) -> _Lookups:
+        p, plan, all_rows = self.program, self.plan, self.batches * self.rows
+        made = _Lookups(
+            p.empty((_MOST_PRODUCTS,), torch.int32),
+            p.empty((self.experts,), torch.int32),
+            p.empty((all_rows,), torch.int32) if plan else None,
+            p.empty((all_rows,), torch.float32) if self.weights else None,
+        )
         sources, tokens_and_choices = (plan[1], plan[0].shape[-2:]) if plan else (None, (0, 0))
         p.cuda(
-            Kernel("prepare.cu", "prepare"),
+            permute.kernel("prepare", self.dtype, 8),
             *(cdiv(max(32 * self.experts, all_rows if plan else 0), 256), 256),
-            *(self.offsets, sources, weights, self.claimed, self.order, self.token_of_row),
-            *(self.scales, _MOST_PRODUCTS, self.experts, self.batches, self.rows),
-            *tokens_and_choices,
+            *(self.offsets, sources, self.weights, *made, _MOST_PRODUCTS),
+            *(self.experts, self.batches, self.rows, *tokens_and_choices),
         )
+        return made
 
     def copies_rows(self, width: int, outer: bool) -> bool:
         return width > 4096  # Gathering costs a few percent of a product, and a copy a fixed time.
@@ -83,66 +130,88 @@ class HopperGroups(Groups):
         width = down.stacked.shape[-1]
         hidden = self.empty(width)
         shares = self.program.empty((cdiv(width, _TILE), *self.batch, self.rows), weights.dtype)
-        members = self.scales, pre, d_pre, hidden, shares, self.batches * self.rows
-        self._along_rows(dy, down.transposed(), width, _Ending.of("PullBack", activation, *members))
+        members = self.lookups.scales, pre, d_pre, hidden, shares, self.batches * self.rows
+        self._in_tiles(dy, down.transposed(), width, _Ending.of("PullBack", activation, *members))
         return hidden, shares
 
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
-        stacks, shape = math.prod(self.batch[:keep]), (a.shape[-1], b.shape[-1])
-        # The first is a bias's gradient. The kernel numbers the result's rows in 32 bits.
-        if shape[1] % 8 or stacks * self.experts * (max(shape) + _TILE) >= 1 << 31:
+        groups = self.spans.shape[:-1] if self.spans else (*self.batch[:keep], self.experts)
+        matrices, shape = math.prod(groups), (a.shape[-1], b.shape[-1])
+        if shape[1] % 8 or not can_number(matrices, shape):  # The first is a bias's gradient.
+            assert not self.spans
             return super().outer(a, b, keep)
-        out = self.program.empty((*self.batch[:keep], self.experts, *shape), self.dtype)
+        out = self.program.empty((*groups, *shape), self.dtype)
         flipped = isinstance(b, Dispatched)  # Only the left operand can be gathered.
         left, right = (b, a) if flipped else (a, b)
         assert isinstance(right, Buffer)
-        tiles = stacks * self.experts * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
-        sizes = right.shape[-1], self.batches // stacks, stacks
+        stacks = matrices // self.experts
+        problem = self._problem(left, right.shape[-1], self.batches // stacks, stacks)
+        if self.spans:  # Each is a batch with one expert, and all number the same rows.
+            problem = _Problem(
+                self.spans, matrices, 1, 0, problem.depth, problem.width, 1, matrices
+            )
+        tiles = matrices * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
         ending = _Ending("Store", (out,))
-        self._product(left, _rows(right), sizes, tiles, ending, outer=True, flipped=flipped)
+        self._product(left, _rows(right), problem, tiles, ending, outer=True, flipped=flipped)
         return out
 
     def _along_rows(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
-        stacked = weight.stacked
-        stored = _as_stored(stacked)
+        is_thin = self.is_thin and weight.stacked == _as_stored(weight.stacked)
+        (self._in_strips if is_thin else self._in_tiles)(x, weight, width, ending)
+
+    def _in_tiles(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
+        stacked, stored = weight.stacked, _as_stored(weight.stacked)
+        problem = self._problem(x, width, weight.sharers, stacked.shape[0])
         tiles = self.most_tiles * cdiv(stacked.shape[-2], _TILE)
-        sizes = width, weight.sharers, stacked.shape[0]
         right = Map(stored, stored.shape, stored.strides)
-        self._product(x, right, sizes, tiles, ending, outer=False, flipped=stored != stacked)
+        self._product(x, right, problem, tiles, ending, outer=False, flipped=stored != stacked)
+
+    def _in_strips(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
+        stacked, split = weight.stacked, strips.split(x.shape[-1])
+        slots = min(self.rows, self.rows // strips.ROWS + self.experts)
+        across = cdiv(cdiv(stacked.shape[-2], 16) * split, strips.WARPS)
+        rows: tuple[Any, ...] = x, None, 0, 0
+        if isinstance(x, Dispatched):
+            rows = x.tokens, x.sources, x.tokens.shape[-2], x.choices
+        strides = [stride // 8 for stride in stacked.strides[:-1]]
+        self.program.cuda(
+            self._kernel("thin_product", x, ending, outer=False, flipped=False),
+            *(self.batches * slots * across, 32 * strips.WARPS),
+            (*self._problem(x, width, weight.sharers, stacked.shape[0]),),
+            (*rows, stacked, *strides, slots, across, split),
+            ending.members,
+        )
 
     def _product(
-        self,
-        left: Rows,
-        right: Map,
-        sizes: tuple[int, int, int],
-        most_tiles: int,
-        ending: _Ending,
-        *,
-        outer: bool,
-        flipped: bool,
+        self, left: Rows, right: Map, problem: _Problem, tiles: int, ending: _Ending, **form: bool
     ) -> None:
-        """``sizes`` are the ``width, sharers, stacks`` of ``schedule.cuh``'s ``Problem``."""
-        tokens = left.tokens if isinstance(left, Dispatched) else None
+        """``tiles`` is the most that there can be."""
+        claimed, order, token_of_row, _ = self.lookups
+        assert self.launched < _MOST_PRODUCTS
+        self.program.cuda(
+            self._kernel("product", left, ending, **form),
+            *(2 * min(tiles, self.program.card.multiprocessors // 2), _THREADS),
+            *(_rows(left) if isinstance(left, Buffer) else right, right),  # Gathering needs no map.
+            (*problem._replace(order=order, claimed=claimed, product=self.launched),),
+            (left.tokens if isinstance(left, Dispatched) else None, token_of_row),
+            ending.members,
+            shared_bytes=_SHARED_BYTES,
+        )
+        self.launched += 1
+
+    def _problem(self, left: Rows, *sizes: Any) -> _Problem:
+        return _Problem(self.offsets, self.batches, self.experts, self.rows, left.shape[-1], *sizes)
+
+    def _kernel(self, name: str, left: Rows, ending: _Ending, outer: bool, flipped: bool) -> Kernel:
         defines = {
             "VALUE": C_TYPES[self.dtype],
             "PTX_TYPE": f'"{_PTX_TYPES[self.dtype]}"',
             "OUTER": int(outer),
-            "GATHER": int(tokens is not None),
+            "GATHER": int(isinstance(left, Dispatched)),
             "FLIPPED": int(flipped),
             "ENDING": ending.type,
         }
-        assert self.launched < _MOST_PRODUCTS
-        counts = self.launched, self.batches, self.experts, self.rows, left.shape[-1], *sizes
-        self.launched += 1
-        self.program.cuda(
-            Kernel("products.cu", "product", (*(f"{k}={v}" for k, v in defines.items()),)),
-            *(2 * min(most_tiles, self.program.card.multiprocessors // 2), _THREADS),
-            *(_rows(left) if isinstance(left, Buffer) else right, right),  # Gathering needs no map.
-            (self.offsets, self.order, self.claimed, *counts),
-            (tokens, self.token_of_row),
-            ending.members,
-            shared_bytes=_SHARED_BYTES,
-        )
+        return Kernel("products.cu", name, (*(f"{k}={v}" for k, v in defines.items()),))
 
 
 def _as_stored(weight: Buffer) -> Buffer:

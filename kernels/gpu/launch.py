@@ -44,7 +44,8 @@ def launch(
     starts = accumulate(map(len, packed[:-1]), initial=ctypes.addressof(values))
     with driver.Current(device.index) as stream:
         params = (ctypes.c_void_p * len(args))(*starts)
-        driver.launcher(function(kernel, device.index), blocks, threads, 0, params)(stream)
+        handle = function(kernel, device.index)
+        driver.launcher(handle, blocks, threads, 0, params, early=False)(stream)
 
 
 @cache

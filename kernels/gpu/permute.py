@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
@@ -16,26 +17,26 @@ _THREADS = 256
 
 def gather_step(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
     sources = plan[1]
-    rows, pack = p.empty((*sources.shape, x.shape[-1]), x.dtype), _pack(x)
+    rows, pack = p.empty((*sources.shape, x.shape[-1]), x.dtype), pack_of(x)
     _launch(p, "gather", x, pack, 32 * sources.size, _layout(x, pack, *plan), x, scale, rows)
     return rows
 
 
 def combine_step(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
-    y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), _pack(rows)
+    y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), pack_of(rows)
     _launch(p, "combine", rows, pack, y.size // pack, _layout(rows, pack, *plan), rows, scale, y)
     return y
 
 
 def row_dot_step(p: Program, x: Buffer, rows: Buffer, *plan: Buffer) -> Buffer:
-    dots, pack = p.empty(plan[0].shape, wide(x.dtype)), min(_pack(x), _pack(rows))
+    dots, pack = p.empty(plan[0].shape, wide(x.dtype)), min(pack_of(x), pack_of(rows))
     _launch(p, "row_dot", x, pack, 32 * dots.size, _layout(x, pack, *plan), x, rows, dots)
     return dots
 
 
 def sum_shares_step(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> Buffer:
     """``shares [n, R]`` summed over ``n``, for each assignment. ``like`` only picks the module."""
-    sums, pack = p.empty(plan[0].shape, shares.dtype), _pack(like)
+    sums, pack = p.empty(plan[0].shape, shares.dtype), pack_of(like)
     layout = _layout(like, pack, *plan)
     _launch(p, "sum_shares", like, pack, sums.size, layout, shares, shares.shape[0], sums)
     return sums
@@ -44,7 +45,7 @@ def sum_shares_step(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> 
 def fill_spare_step(p: Program, rows: Buffer, offsets: Buffer) -> None:
     """Write the rows that no group owns."""
     *batch, length, width = rows.shape
-    batches, pack = math.prod(batch), _pack(rows)
+    batches, pack = math.prod(batch), pack_of(rows)
     args = offsets, rows, batches, offsets.shape[-1] - 1, length, width // pack
     _launch(p, "fill_spare", rows, pack, 32 * batches * length, *args)
 
@@ -57,7 +58,7 @@ def _alone(step: Build) -> Callable[..., Tensor]:
 gather, combine, row_dot = map(_alone, (gather_step, combine_step, row_dot_step))
 
 
-def _pack(x: Buffer) -> int:
+def pack_of(x: Buffer) -> int:
     """Values in one access: 16 bytes of them if every row is aligned to that, else one."""
     size = x.dtype.itemsize
     return 16 // size if x.aligned and x.shape[-1] * size % 16 == 0 else 1
@@ -76,6 +77,9 @@ def _layout(x: Buffer, pack: int, targets: Buffer, sources: Buffer) -> tuple[Any
     )
 
 
+def kernel(name: str, dtype: torch.dtype, pack: int) -> Kernel:
+    return Kernel("support.cu", name, (f"VALUE={C_TYPES[dtype]}", f"PACK={pack}"))
+
+
 def _launch(p: Program, name: str, x: Buffer, pack: int, threads: int, *args: Any) -> None:
-    kernel = Kernel("permute.cu", name, (f"VALUE={C_TYPES[x.dtype]}", f"PACK={pack}"))
-    p.cuda(kernel, cdiv(threads, _THREADS), _THREADS, *args)
+    p.cuda(kernel(name, x.dtype, pack), cdiv(threads, _THREADS), _THREADS, *args)

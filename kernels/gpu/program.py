@@ -37,6 +37,15 @@ class Buffer(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+    def view(self, *shape: int) -> "Buffer":
+        assert self.is_contiguous and math.prod(shape) == self.size
+        return self._replace(shape=shape, strides=(*_dense_strides(shape),))
+
     def transposed(self) -> "Buffer":
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
@@ -71,8 +80,7 @@ class Program:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
         """A contiguous buffer. It lives from the first step that uses it to the last."""
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return self.given(shape, strides, dtype, aligned=True)
+        return self.given(shape, _dense_strides(shape), dtype, aligned=True)
 
     def cuda(
         self, kernel: Kernel, blocks: int, threads: int, *args: Any, shared_bytes: int = 0
@@ -87,3 +95,7 @@ class Program:
         """Launch Triton. ``options`` are its ``constexpr`` parameters and compiler options."""
         if blocks:
             self.steps.append(Step(kernel, blocks, args, options))
+
+
+def _dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

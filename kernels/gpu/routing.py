@@ -19,14 +19,19 @@ _MAX_CHUNKS = 128  # Every block reads every chunk's counts.
 _MIN_RUN = 128
 
 
+def fits(num_experts: int) -> bool:
+    """Thousands of experts go to torch's sort, which does not synchronise either."""
+    return _warps(num_experts) > 0
+
+
 def top_k(scores: Tensor, k: int) -> Tensor:
-    if _warps(scores.shape[-1]) < 1:
+    if not fits(scores.shape[-1]):
         return reference.top_k(scores, k)
     return _top_k(scores.contiguous(), k=k)
 
 
 def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, ...]:
-    if _warps(num_experts) < 1:  # Thousands of experts: torch's sort does not synchronise either.
+    if not fits(num_experts):
         return reference.sort(experts, kept, num_experts, num_rows)
     return (
         *_sort_alone(experts.contiguous(), kept.contiguous(), count=num_experts, rows=num_rows),
@@ -34,7 +39,7 @@ def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tupl
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> Sequence[Tensor]:
-    if _warps(logits.shape[-1]) < 1:
+    if not fits(logits.shape[-1]):
         return reference.route(logits, k, normalize)
     return _route(logits, k=k, normalize=normalize)
 
@@ -45,8 +50,7 @@ def logits_gradient(*args: Any) -> Tensor:
     return _logits_gradient(*tensors, normalize=normalize, dtype=dtype)
 
 
-@program
-def _route(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
+def route_step(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
     *leading, count = logits.shape
     probs = p.empty(logits.shape, logits.dtype)
     choices = [p.empty((*leading, k), dtype) for dtype in (logits.dtype, torch.int64, torch.bool)]
@@ -54,8 +58,7 @@ def _route(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
     return [probs, *choices, *_sort(p, choices[1], choices[2], count, leading[-1] * k)]
 
 
-@program
-def _logits_gradient(p: Program, *given: Buffer, normalize: bool, dtype: torch.dtype) -> Buffer:
+def logits_gradient_step(p: Program, *given: Any, normalize: bool, dtype: torch.dtype) -> Buffer:
     *_, probs, weights, _ = given
     out = p.empty(probs.shape, dtype)
     _for_each_token(p, "logits_gradient", out, *given, out, k=weights.shape[-1], flags=[normalize])
@@ -81,7 +84,7 @@ def _for_each_token(
 
 def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> list[Buffer]:
     *batch, tokens, choices = experts.shape
-    warps = _warps(count)
+    warps = min(_warps(count), max(4, cdiv(tokens * choices, _MIN_RUN)))
     run = max(_MIN_RUN, 32 * cdiv(tokens * choices, _MAX_CHUNKS * warps * 32))
     chunks = max(1, cdiv(tokens * choices, warps * run))
     queue = experts, kept, tokens, choices, count, chunks, run
@@ -96,6 +99,7 @@ def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> l
     return plan
 
 
+_route, _logits_gradient = program(route_step), program(logits_gradient_step)
 _sort_alone = program(_sort)
 
 

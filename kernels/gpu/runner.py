@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from itertools import accumulate
 from operator import itemgetter
 from threading import Lock
@@ -14,37 +14,42 @@ from torch import Tensor
 from puremoe.kernels.gpu import binaries, driver, launch
 from puremoe.kernels.gpu.program import Buffer, Card, Map, Program, Step
 
-Build = Callable[..., Buffer | Sequence[Buffer]]
+Build = Callable[..., Buffer | Sequence[Buffer] | None]
+Allocator = Callable[[], Tensor]
 
 # Temporaries up to this size share one allocation, which is quicker than freeing each one early.
-_ARENA_BYTES = 64 << 20
+_SMALL_BYTES = 1 << 20
 
 
 def program(build: Build) -> Callable[..., Any]:
     """Turn ``build(program, *buffers, **constants)`` into ``f(*tensors, **constants)``.
 
-    A tensor may be ``None``. ``build`` returns the buffers that hold the results.
+    A tensor may be ``None``. ``build`` returns the buffers that hold the
+    results, or ``None`` to decline such operands, and then so does ``f``.
     """
 
+    @lru_cache(256)
+    def prepare(device: torch.device, *layouts: Any, **constants: Any) -> "Runner | None":
+        p = Program(card(device))
+        inputs = [layout and p.given(*layout) for layout in layouts]
+        given, results = len(p.buffers), build(p, *inputs, **constants)
+        return None if results is None else Runner(p, given, results, device)
+
     @wraps(build)
-    def run(*tensors: Tensor | None, **constants: Any) -> Any:
-        given = [x for x in tensors if x is not None]
-        pointers = [x.data_ptr() for x in given]
-        layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
-        aligned = [pointer % 16 == 0 for pointer in pointers]
-        key = (*layouts,), (*aligned,), (*constants.items(),)
-        return _prepare(build, given[0].device, *key)(given, pointers)
+    def run(*tensors: Any, **constants: Any) -> Any:
+        layouts: list[Any] = []
+        pointers = []
+        for x in tensors:
+            if x is None:
+                layouts.append(x)
+            else:
+                pointer, given = x.data_ptr(), x
+                pointers.append(pointer)
+                layouts.append((x.shape, x.stride(), x.dtype, pointer % 16 == 0))
+        runner = prepare(given.device, *layouts, **constants)
+        return runner and runner(tensors, pointers)
 
     return run
-
-
-@lru_cache(1024)
-def _prepare(
-    build: Build, device: torch.device, layouts: Any, aligned: Sequence[bool], constants: Any
-) -> "Runner":
-    program, flags = Program(card(device)), iter(aligned)
-    inputs = [x and program.given(x[0], x[1], x[2], next(flags)) for x in layouts]
-    return Runner(program, len(aligned), build(program, *inputs, **dict(constants)), device)
 
 
 @cache
@@ -59,44 +64,55 @@ class Runner:
         self, program: Program, given: int, results: Buffer | Sequence[Buffer], device: torch.device
     ) -> None:
         self.current = driver.Current(device.index)
-        self.results, self.owned = results, program.buffers[given:]
         self.lock = Lock()  # The launches and the context keep state of their own.
         with self.current:
             self.launches = [_Launch(step, program.card, device.index) for step in program.steps]
-        self.returned = [results] if isinstance(results, Buffer) else results
-        scratch = [buffer for buffer in self.owned if buffer not in self.returned]
-        sizes = [launch.cdiv(b.nbytes, 512) * 512 for b in scratch]
-        self.arena_bytes, self.in_arena = 0, []
-        if sum(sizes) <= _ARENA_BYTES:
-            *starts, self.arena_bytes = accumulate(sizes, initial=0)
-            self.in_arena = [(b.slot, start) for b, start in zip(scratch, starts, strict=True)]
-            scratch = []
-        self.at_start: list[Buffer] = []
-        for buffer in *scratch, *self.returned:
+        self.is_single = isinstance(results, Buffer)
+        returned = [results] if isinstance(results, Buffer) else results
+        self.returned = [buffer.slot for buffer in returned]
+        self.unset = [0] * (len(program.buffers) - given)
+
+        scratch = [buffer for buffer in program.buffers[given:] if buffer.slot not in self.returned]
+        small = [buffer for buffer in scratch if buffer.nbytes <= _SMALL_BYTES]
+        large = [buffer for buffer in scratch if buffer not in small]
+        sizes = [launch.cdiv(buffer.nbytes, 512) * 512 for buffer in small]
+        *starts, total = accumulate(sizes, initial=0)
+        self.in_arena = [(buffer.slot, start) for buffer, start in zip(small, starts, strict=True)]
+        self.new_arena = _allocator((total,), (1,), torch.uint8, device)
+        self.at_start: list[tuple[int, Allocator]] = []
+        for buffer in *large, *returned:
             users = [step for step in self.launches if buffer.slot in step.slots]
-            (users[0].allocates if users else self.at_start).append(buffer)
-            if users and buffer in scratch:
+            new = _allocator(buffer.shape, buffer.strides, buffer.dtype, device)
+            (users[0].allocates if users else self.at_start).append((buffer.slot, new))
+            if users and buffer in large:
                 users[-1].frees.append(buffer.slot)
 
-    def __call__(self, given: list[Tensor], pointers: list[int]) -> Any:
-        new_empty = given[0].new_empty
-        live = {slot: new_empty(shape, dtype=dtype) for slot, shape, _, dtype, _ in self.at_start}
-        pointers += [0] * len(self.owned)
-        if self.arena_bytes:
-            arena = new_empty((self.arena_bytes,), dtype=torch.uint8)
+    def __call__(self, given: Sequence[Tensor | None], pointers: list[int]) -> Any:
+        live = {slot: new() for slot, new in self.at_start}
+        pointers += self.unset
+        if self.in_arena:
+            arena = self.new_arena()
             base = arena.data_ptr()
             for slot, start in self.in_arena:
                 pointers[slot] = base + start
         with self.lock, self.current as stream:
             for step in self.launches:
-                for slot, shape, _, dtype, _ in step.allocates:
-                    live[slot] = new_empty(shape, dtype=dtype)
-                    pointers[slot] = live[slot].data_ptr()
-                step(pointers, stream)
+                for slot, new in step.allocates:
+                    live[slot] = tensor = new()
+                    pointers[slot] = tensor.data_ptr()
+                # Torch's allocator tends to hand the same blocks back.
+                if step.pick(pointers) != step.picked:
+                    step.point_at(pointers)
+                step.launch(stream)
                 for slot in step.frees:
                     del live[slot]
-        results = [live[buffer.slot] for buffer in self.returned]
-        return results[0] if isinstance(self.results, Buffer) else results
+        return live[self.returned[0]] if self.is_single else [live[slot] for slot in self.returned]
+
+
+def _allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Allocator:
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 class _Launch:
@@ -107,16 +123,17 @@ class _Launch:
         if isinstance(step.kernel, launch.Kernel):
             threads, shared = step.options["threads"], step.options["shared"]
             function, params = launch.function(step.kernel, index, shared), step.args
+            early = card.capability >= (9, 0)  # See ``await_previous_kernel``.
         else:
             binary, params = binaries.fit(step, card)
             threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
-            function = driver.load(binary.asm["cubin"], binary.name, shared, index)
+            function, early = driver.load(binary.asm["cubin"], binary.name, shared, index), False
 
         # A 32-bit parameter reads the low half of its word.
         members = [param if type(param) is tuple else (param,) for param in params]
         self.words = (ctypes.c_int64 * sum(map(len, members)))()
         self.params = (ctypes.c_void_p * len(params))()
-        self.launch = driver.launcher(function, step.blocks, threads, shared, self.params)
+        self.launch = driver.launcher(function, step.blocks, threads, shared, self.params, early)
         self.pointers: list[tuple[int, int]] = []
         self.maps: list[tuple[driver.TensorMap, int]] = []
         word = 0
@@ -135,16 +152,13 @@ class _Launch:
                 word += 1
         self.slots = {slot for _, slot in (*self.pointers, *self.maps)}
         self.pick, self.picked = itemgetter(*self.slots), None
-        self.allocates: list[Buffer] = []
+        self.allocates: list[tuple[int, Allocator]] = []
         self.frees: list[int] = []
 
-    def __call__(self, pointers: list[int], stream: ctypes.c_void_p) -> None:
-        # Torch's allocator tends to hand the same blocks back, and then nothing needs filling in.
-        if (picked := self.pick(pointers)) != self.picked:
-            self.picked = None
-            for word, slot in self.pointers:
-                self.words[word] = pointers[slot]
-            for tensor_map, slot in self.maps:
-                tensor_map.point_at(pointers[slot])
-            self.picked = picked
-        self.launch(stream)
+    def point_at(self, pointers: list[int]) -> None:
+        self.picked = None
+        for word, slot in self.pointers:
+            self.words[word] = pointers[slot]
+        for tensor_map, slot in self.maps:
+            tensor_map.point_at(pointers[slot])
+        self.picked = self.pick(pointers)

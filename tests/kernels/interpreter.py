@@ -28,7 +28,7 @@ class Interpreted:
         self.steps, self.owned, self.results = program.steps, program.buffers[given:], results
 
     def __call__(self, given, pointers):
-        tensors = given + [poisoned(buffer) for buffer in self.owned]
+        tensors = [x for x in given if x is not None] + [*map(poisoned, self.owned)]
 
         def fill(arg):
             if isinstance(arg, Buffer):

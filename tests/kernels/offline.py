@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import binaries, experts, matmul, nvrtc, permute, routing, runner
+from puremoe.kernels.gpu import binaries, experts, layer, matmul, nvrtc, permute, routing, runner
 from puremoe.kernels.gpu.launch import Kernel
 from puremoe.kernels.gpu.program import Buffer, Card
 
@@ -36,7 +36,7 @@ def compile_step(kernel, card, step=None):
     COMPILED.append((binary.name, binary.metadata.shared))
 
 
-def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
+def in_parts(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
     x, weights = torch.empty(tokens, dim, dtype=dtype), torch.empty(tokens, 2, dtype=dtype)
     weights = weights if dtype == torch.float64 else weights.float()
     up = x.new_empty(4, hidden * (2 if "glu" in activation else 1), dim)
@@ -49,6 +49,23 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False):
     experts.backward(y, *operands, pre, activation, 0, [True, True, True, biased, True])
 
 
+def small_layer(tokens):
+    shapes = (4, 512, 256), (4, 256, 256), (4, 256), (tokens, 256)
+    operands = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    y, _, probs, weights, chosen, _, *saved = layer.forward(*operands, 2, True, "swiglu", True)
+    residuals = probs, weights, chosen, *saved
+    layer.backward(*operands, y, None, None, None, *residuals, True, "swiglu", 0, [True] * 4)
+
+
+def per_example(tokens):
+    shapes = (3, tokens, 256), (4, 512, 256), (4, 256, 256)
+    x, up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    _, weights, _, _, *plan = routing.route(torch.empty(3, tokens, 4), 2, True)
+    operands = x, weights, up, None, down, *plan
+    y, pre = experts.forward(*operands, "swiglu", True)
+    experts.backward(y, *operands, pre, "swiglu", 1, [True, True, True, False, True])
+
+
 def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
     permute.gather(x, None, indices, indices[:, 0])
@@ -59,17 +76,22 @@ if __name__ == "__main__":
     capability = divmod(int(sys.argv[1]), 10)
     card = Card(capability, 2, int(sys.argv[2]) << 10)
     runner.card, runner.Runner = lambda device: card, compiling_runner
-    layer(torch.bfloat16, 4096, 256, 256)
-    layer(torch.float32, 4096, 256, 256, "relu2")
+    small_layer(1)
+    first = len(VARIANTS)
+    in_parts(torch.bfloat16, 4096, 256, 256)
+    assert len(VARIANTS) == first, "it compiled again"
+    in_parts(torch.float32, 4096, 256, 256, "relu2")
     before = binaries._compile.cache_info().misses, len(VARIANTS)
     for tokens in 1, 17, 100_000:
-        layer(torch.bfloat16, tokens, 256, 256)
-        layer(torch.float32, tokens, 256, 256, "relu2")
+        in_parts(torch.bfloat16, tokens, 256, 256)
+        in_parts(torch.float32, tokens, 256, 256, "relu2")
+    small_layer(4096)
+    per_example(16)
     assert (binaries._compile.cache_info().misses, len(VARIANTS)) == before, "it compiled again"
-    layer(torch.bfloat16, 4096, 260, 4100)
-    layer(torch.float16, 4096, 264, 4104, "gelu", biased=True)
-    layer(torch.float16, 16, 7, 5, "gelu", biased=True)
-    layer(torch.float64, 16, 32, 32, "reglu")
+    in_parts(torch.bfloat16, 4096, 260, 4100)
+    in_parts(torch.float16, 4096, 264, 4104, "gelu", biased=True)
+    in_parts(torch.float16, 16, 7, 5, "gelu", biased=True)
+    in_parts(torch.float64, 16, 32, 32, "reglu")
     for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
         permutations(dtype, 7)
         permutations(dtype, 32)

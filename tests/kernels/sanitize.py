@@ -6,7 +6,7 @@ from torch.func import grad, vmap
 import puremoe as pm
 from puremoe.kernels.gpu import runner
 
-runner._ARENA_BYTES = -1  # Give every buffer an allocation, and so bounds, of its own.
+runner._SMALL_BYTES = -1  # Give every buffer an allocation, and so bounds, of its own.
 
 
 def layer(tokens, dim, hidden, dtype, **options):
@@ -25,11 +25,15 @@ def layer(tokens, dim, hidden, dtype, **options):
     vmap(grad(lambda *args: loss(*args, pm.Replay(wild)), (0, 1)), (None, 0))(params, x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))
+    print(tokens, dim, hidden, dtype, options, flush=True)
 
 
 if __name__ == "__main__":
     layer(601, 272, 272, torch.bfloat16)
     layer(333, 272, 1104, torch.bfloat16, capacity=150, expert_bias=True)
+    layer(5, 1096, 264, torch.bfloat16, expert_bias=True)
+    layer(100, 72, 136, torch.bfloat16, capacity=30)
+    layer(3, 72, 24, torch.float16, activation="relu")
     layer(70, 72, 4104, torch.float16)
     layer(201, 140, 133, torch.bfloat16, expert_bias=True)
     layer(9, 7, 5, torch.float64, weighting="before", capacity=3)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from puremoe.kernels.gpu import nvrtc
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
+CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
+HOPPER = {"prepare", "product", "thin_product", "merge_groups", "merge_rows"}
 
 
 @pytest.mark.slow
@@ -30,8 +33,16 @@ def test_the_layers_kernels_compile(arch, shared_kib):
     )
     assert result.returncode == 0, result.stderr
     names, shared = zip(*json.loads(result.stdout), strict=True)
-    assert set(names) == TRITON | CUDA | ({"prepare", "product"} if arch == 90 else set())
+    assert set(names) == TRITON | CUDA | (HOPPER if arch == 90 else set())
     assert max(shared) <= shared_kib * 1024
+
+
+def test_every_kernel_of_a_program_awaits_the_previous_one():
+    alone = "adam.cu", "random.cu"  # These are never started early.
+    sources = "".join(f.read_text() for f in nvrtc.SOURCES.glob("*.cu*") if f.name not in alone)
+    kernels = re.findall(r"__global__.*?\n}\n", sources, re.DOTALL)
+    assert len(kernels) == len(CUDA | HOPPER) - 1  # Less philox.
+    assert all("await_previous_kernel();" in kernel for kernel in kernels)
 
 
 @pytest.fixture

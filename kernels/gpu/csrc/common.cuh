@@ -44,6 +44,16 @@ template <class Stored, int Count> struct alignas(sizeof(Stored) * Count) Pack {
   Stored at[Count];
 };
 
+// From Hopper on, a program's kernel starts while the one before it still runs, which hides the
+// time that starting takes. So it must call this before it touches memory. By then all earlier
+// kernels have finished, and the next may start.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // The sum of x over this lane and those before it.

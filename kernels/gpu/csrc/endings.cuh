@@ -48,7 +48,9 @@ struct Defaults {
   static constexpr bool SUMS = false;  // Whether finish returns a term of a sum along the row.
   static constexpr int BURST = 1;      // How many pieces to finish at once, if they need no inputs.
   struct Inputs {};
-  __device__ void shift(Sums&, Spot) const {}  // Before the sums are rounded.
+  // Before rounding: a warpgroup's sums, or eight of one part.
+  __device__ void shift(Sums&, Spot) const {}
+  __device__ void shift(float (&)[8], Spot, u32) const {}
   __device__ void foresee(Spot) const {}
   __device__ void fetch(Spot, Inputs&) const {}
 };
@@ -76,6 +78,11 @@ template <float2 Curve(float), bool Gated> struct Activate : Defaults {
       const u32 pair = first[(part * corner.width + min(column, corner.width - 1)) * 4];
       for (int i = 0; i < 4; ++i) sums.at[4 * pack + i] += VALUE::from_pair(pair, i % 2);
     }
+  }
+  __device__ void shift(float (&sums)[8], Spot at, u32 part) const {
+    if (!bias) return;
+    const Values its = *Spot{at.group, at.column, at.width}.in((const Values*)bias, part, PARTS);
+    for (int i = 0; i < 8; ++i) sums[i] += its[i];
   }
   __device__ void finish(Spot at, const Values* results, Inputs) const {
     float x[8];

@@ -10,6 +10,9 @@
 //   ENDING   From endings.cuh.
 #include "drain.cuh"
 #include "schedule.cuh"
+#if !OUTER && !FLIPPED
+#include "thin.cuh"  // In the same module, so that a new token count compiles nothing.
+#endif
 
 using Ending = ENDING;
 
@@ -227,6 +230,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   sync_pair();
+  await_previous_kernel();
 
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {

@@ -5,11 +5,14 @@
 using T = VALUE;
 using Real = Wide<T>;
 
+#define LOWEST (-__int_as_float(0x7f800000))
+
 __device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int expert_at(int i) { return 32 * i + lane(); }
 
 // Integers in the order of the scores, all above zero. NaN ranks as -inf.
 template <class Bits, class Float> __device__ Bits rank_as(Float score) {
-  score = score == score ? score + Float(0) : -__int_as_float(0x7f800000);  // -0 becomes 0.
+  score = score == score ? score + Float(0) : LOWEST;  // -0 becomes 0.
   const Bits bits = reinterpret_cast<const Bits&>(score), sign = Bits(1) << (8 * sizeof(Bits) - 1);
   return bits & sign ? ~bits : bits | sign;
 }
@@ -22,22 +25,26 @@ __device__ inline u64 warp_max(u64 x) {
   return u64(high) << 32 | warp_max(x >> 32 == high ? u32(x) : 0);
 }
 
-// Each round takes the best of those that are left, and of equals the first.
-__device__ void choose(const T* scores, int experts, int k, i64* chosen) {
+// Each round takes the best of those that are left, and of equals the first. `rounds` receives the
+// round that took each of this lane's experts, or -1.
+__device__ void choose(const Real (&scores)[SHARE], int experts, int k, int (&rounds)[SHARE]) {
   decltype(rank(Real())) left[SHARE];
   for (int i = 0; i < SHARE; ++i)
-    left[i] = 32 * i + lane() < experts ? rank(Real(scores[32 * i + lane()])) : 0;
+    left[i] = expert_at(i) < experts ? rank(scores[i]) : 0, rounds[i] = -1;
   for (int round = 0; round < k; ++round) {
     auto best = left[0];
     u32 expert = lane();
     for (int i = 1; i < SHARE; ++i)
-      if (left[i] > best) best = left[i], expert = 32 * i + lane();
+      if (left[i] > best) best = left[i], expert = expert_at(i);
     expert = __reduce_min_sync(ALL_LANES, best == warp_max(best) ? expert : ~0u);
     for (int i = 0; i < SHARE; ++i)
-      if (expert == 32 * i + lane()) left[i] = 0;
-    if (lane() == 0) chosen[round] = expert;
+      if (expert == expert_at(i)) left[i] = 0, rounds[i] = round;
   }
-  __syncwarp();
+}
+
+__device__ void read(const T* row, int experts, Real (&scores)[SHARE]) {
+  for (int i = 0; i < SHARE; ++i)
+    scores[i] = expert_at(i) < experts ? Real(row[expert_at(i)]) : Real(LOWEST);
 }
 
 // The sum of term(i) for i below count, on every lane.
@@ -50,27 +57,40 @@ template <class Term> __device__ Real warp_sum(int count, Term term) {
 }
 
 extern "C" __global__ void top_k(const T* scores, i64* chosen, i64 tokens, i64 experts, i64 k) {
+  await_previous_kernel();
   const i64 token = thread_index() / 32;
-  if (token < tokens) choose(scores + token * experts, experts, k, chosen + token * k);
+  if (token >= tokens) return;
+  Real mine[SHARE];
+  int rounds[SHARE];
+  read(scores + token * experts, experts, mine);
+  choose(mine, experts, k, rounds);
+  for (int i = 0; i < SHARE; ++i)
+    if (rounds[i] >= 0) chosen[token * k + rounds[i]] = expert_at(i);
 }
 
 extern "C" __global__ void route(const T* logits, Real* probs, Real* weights, i64* chosen,
                                  bool* kept, i64 tokens, i64 experts, i64 k, i64 normalize) {
+  await_previous_kernel();
   const i64 token = thread_index() / 32;
   if (token >= tokens) return;
-  logits += token * experts, probs += token * experts;
-  weights += token * k, chosen += token * k, kept += token * k;
-  choose(logits, experts, k, chosen);
-  const Real top = logits[chosen[0]];
-  const auto odds = [&](int expert) { return exp(Real(logits[expert]) - top); };
-  Real mine[SHARE], all = 0;
-  for (int i = 0; i < SHARE; ++i)
-    all += mine[i] = 32 * i + lane() < experts ? odds(32 * i + lane()) : 0;
+  Real odds[SHARE], top = LOWEST, all = 0, taken = 0;
+  int rounds[SHARE];
+  read(logits + token * experts, experts, odds);
+  choose(odds, experts, k, rounds);
+  for (const Real logit : odds) top = fmax(top, logit);
+  for (int distance = 16; distance > 0; distance /= 2)
+    top = fmax(top, __shfl_xor_sync(ALL_LANES, top, distance));
+  for (int i = 0; i < SHARE; ++i) {
+    all += odds[i] = exp(odds[i] - top);
+    if (rounds[i] >= 0) taken += odds[i];
+  }
   all = warp_sum(32, [&](int) { return all; });
-  const Real total = normalize ? warp_sum(k, [&](int i) { return odds(chosen[i]); }) : all;
-  for (int i = 0; i < SHARE; ++i)
-    if (32 * i + lane() < experts) probs[32 * i + lane()] = mine[i] / all;
-  for (int i = lane(); i < k; i += 32) weights[i] = odds(chosen[i]) / total, kept[i] = true;
+  const Real total = normalize ? warp_sum(32, [&](int) { return taken; }) : all;
+  for (int i = 0; i < SHARE; ++i) {
+    if (expert_at(i) < experts) probs[token * experts + expert_at(i)] = odds[i] / all;
+    if (const i64 at = token * k + rounds[i]; rounds[i] >= 0)
+      chosen[at] = expert_at(i), weights[at] = odds[i] / total, kept[at] = true;
+  }
 }
 
 // d_logits and d_probs may be null.
@@ -78,6 +98,7 @@ extern "C" __global__ void logits_gradient(const Real* d_logits, const Real* d_p
                                            const Real* d_weights, const Real* probs,
                                            const Real* weights, const i64* chosen, T* out,
                                            i64 tokens, i64 experts, i64 k, i64 normalize) {
+  await_previous_kernel();
   const i64 token = thread_index() / 32, row = token * experts;
   if (token >= tokens) return;
   d_weights += token * k, weights += token * k, chosen += token * k, probs += row;

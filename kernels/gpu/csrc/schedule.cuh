@@ -6,12 +6,13 @@ constexpr int TILE = 256, STEP = 64;
 
 struct Problem {
   const int* offsets;  // [batches][experts + 1]
-  const int* order;    // [experts], largest first
-  int* claimed;        // [product]: the tiles that have been taken, after each pair's first
-  i64 product, batches, experts, rows;
+  i64 batches, experts, rows;
   i64 depth;            // The width of the left operand's rows.
   i64 width;            // The width of the result's rows, or of the right operand's.
   i64 sharers, stacks;  // Batch b uses the weights b / sharers % stacks.
+  const int* order;     // [experts], largest first; not read if there is only one
+  int* claimed;         // [product]: the tiles that have been taken, after each pair's first
+  i64 product;
 
   // A group's first row and its end, numbered across batches.
   __device__ int2 span(int batch, int expert) const {
@@ -77,7 +78,7 @@ struct WeightTiles {
     const int experts = problem.experts, sharers = problem.sharers, stacks = problem.stacks;
     const int matrix = index / (down * across), stack = matrix / experts;
     if (stack >= stacks) return false;
-    const int expert = problem.order[matrix % experts];
+    const int expert = experts > 1 ? problem.order[matrix % experts] : 0;
     const int2 at = in_bands(index % (down * across), down, across);
     for (int i = 0; i < sharers; ++i) {
       const int2 span = problem.span(stack * sharers + i, expert);

@@ -43,6 +43,7 @@ struct Queue {
 extern __shared__ int shared[];
 
 extern "C" __global__ void count_chunks(Queue queue, int* chunk_counts) {
+  await_previous_kernel();
   queue.count(shared);
   for (int expert = threadIdx.x; expert < queue.experts; expert += blockDim.x) {
     int sum = 0;
@@ -54,6 +55,7 @@ extern "C" __global__ void count_chunks(Queue queue, int* chunk_counts) {
 // chunk_counts is not read when there is only one chunk.
 extern "C" __global__ void place(Queue queue, const int* chunk_counts, int* targets, int* sources,
                                  int* offsets, i64 rows) {
+  await_previous_kernel();
   const int experts = queue.experts, warps = blockDim.x / 32, lane = threadIdx.x % 32;
   int* cursors = shared;                   // [warps][experts]: the next place in each queue
   int* starts = shared + warps * experts;  // [experts + 1]: each expert's first row

@@ -1,10 +1,12 @@
 // What the products of one pass look up, made in one launch. sources and weights may be null.
+#pragma once
 #include "common.cuh"
 
 extern "C" __global__ void prepare(const int* offsets, const int* sources, const float* weights,
                                    int* claimed, int* order, int* token_of_row, float* scales,
                                    i64 counters, i64 experts, i64 batches, i64 rows, i64 tokens,
                                    i64 choices) {
+  await_previous_kernel();
   const i64 i = thread_index();
   if (i < counters) claimed[i] = 0;
   if (const i64 expert = i / 32; expert < experts) {  // The first batch stands for all.

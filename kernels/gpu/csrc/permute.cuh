@@ -1,5 +1,6 @@
 // Moving values between tokens and rows. VALUE is their type, and PACK how many move in one access.
 // Every output has one writer, so there are no atomics, and every index is checked before use.
+#pragma once
 #include "common.cuh"
 
 using T = VALUE;
@@ -21,6 +22,7 @@ struct Layout {
 // A warp to a row.
 extern "C" __global__ void gather(Layout at, const Piece* __restrict__ x, const Wide<T>* scale,
                                   Piece* __restrict__ rows) {
+  await_previous_kernel();
   const i64 row = thread_index() / 32;
   if (row >= at.batches * at.rows) return;
   const i64 assignments = at.tokens * at.choices, source = at.sources[row];
@@ -41,6 +43,7 @@ extern "C" __global__ void gather(Layout at, const Piece* __restrict__ x, const 
 // A thread to a piece of a token.
 extern "C" __global__ void combine(Layout at, const Piece* __restrict__ rows, const Wide<T>* scale,
                                    Piece* __restrict__ y) {
+  await_previous_kernel();
   const i64 index = thread_index(), token = index / at.pieces, i = index - token * at.pieces;
   if (token >= at.batches * at.tokens) return;
   const i64 batch = at.batches > 1 ? token / at.tokens : 0;
@@ -68,6 +71,7 @@ extern "C" __global__ void combine(Layout at, const Piece* __restrict__ rows, co
 
 // A warp to an assignment.
 extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows, Wide<T>* dots) {
+  await_previous_kernel();
   const i64 assignment = thread_index() / 32;
   if (assignment >= at.batches * at.tokens * at.choices) return;
   const i64 token = assignment / at.choices, row = at.target(token / at.tokens, assignment);
@@ -83,6 +87,7 @@ extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows,
 
 // A thread to an assignment. shares is [count][batches][rows].
 extern "C" __global__ void sum_shares(Layout at, const Wide<T>* shares, i64 count, Wide<T>* sums) {
+  await_previous_kernel();
   const i64 assignment = thread_index(), assignments = at.tokens * at.choices;
   if (assignment >= at.batches * assignments) return;
   const i64 row = at.target(assignment / assignments, assignment);
@@ -94,6 +99,7 @@ extern "C" __global__ void sum_shares(Layout at, const Wide<T>* shares, i64 coun
 // A warp to a row. Rows past the last group become zero, or NaN if the group sizes were invalid.
 extern "C" __global__ void fill_spare(const int* offsets, Piece* out, i64 batches, i64 groups,
                                       i64 rows, i64 pieces) {
+  await_previous_kernel();
   const i64 row = thread_index() / 32;
   if (row >= batches * rows) return;
   const int used = offsets[row / rows * (groups + 1) + groups];

@@ -1,7 +1,6 @@
 """The plain layer from end to end: a linear gate, softmax top-k, and experts that drop nothing.
 
-It runs the same kernels as the layer's parts do. One call each way halves the host's work, which is
-all that a small layer waits for.
+It calls the layer's parts in sequence, each on the backend that suits its device.
 """
 
 from collections.abc import Sequence

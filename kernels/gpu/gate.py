@@ -1,0 +1,46 @@
+"""The steps of a program that multiply by a small gate; the twins of ``kernels.dense``."""
+
+from typing import Any
+
+import torch
+
+from puremoe.kernels.gpu import permute, strips
+from puremoe.kernels.gpu.launch import cdiv
+from puremoe.kernels.gpu.program import Buffer, Program
+
+
+def fits(x: Buffer, gate: Buffer) -> bool:
+    """Whether ``csrc/gate.cuh`` takes these, and the product is too small for cuBLAS to win."""
+    return (
+        x.dtype == gate.dtype
+        and all(len(each.shape) == 2 and each.is_contiguous for each in (x, gate))
+        and permute.pack_of(x) == permute.pack_of(gate) == 8
+        and 0 < x.size * max(gate.shape[0], 16) <= 1 << 26
+    )
+
+
+def logits_step(p: Program, x: Buffer, gate: Buffer) -> Buffer:
+    (tokens, dim), experts = x.shape, gate.shape[0]
+    logits, split = p.empty((tokens, experts), torch.float32), strips.split(dim)
+    warps = cdiv(tokens, strips.ROWS) * cdiv(experts, 16) * split
+    grid = cdiv(warps, strips.WARPS), 32 * strips.WARPS
+    _launch(p, "gate_logits", grid, logits, x, gate, logits, split)
+    return logits
+
+
+def add_input_gradient_step(p: Program, g: Buffer, gate: Buffer, dx: Buffer) -> None:
+    _launch(p, "gate_input_gradient", (cdiv(dx.size // 8, 256), 256), g, g, gate, dx)
+
+
+def gradient_step(p: Program, g: Buffer, x: Buffer) -> Buffer:
+    (tokens, dim), experts = x.shape, g.shape[1]
+    d_gate = p.empty((experts, dim), x.dtype)
+    grid = cdiv(experts, 4) * cdiv(dim, 16), 32 * min(16, cdiv(tokens, 128))
+    _launch(p, "gate_gradient", grid, g, g, x, d_gate)
+    return d_gate
+
+
+def _launch(p: Program, name: str, grid: tuple[int, int], logits: Buffer, *args: Any) -> None:
+    """``logits [T, E]`` gives two of the sizes, and the second argument, ``[_, D]``, the third."""
+    sizes = *logits.shape, args[1].shape[1] // 8
+    p.cuda(permute.kernel(name, args[1].dtype, 8), *grid, sizes, *args)
