@@ -105,7 +105,7 @@ def decoding() -> Rows:
     for name, shape in LARGE.items():
         problem, row = Problem(shape._replace(tokens=64)), {"µs / least": name}
         expert_bytes = sum(weight[0].nbytes for weight in problem.params["experts"].values())
-        for count in 1, 8, 64:
+        for count in 1, 2, 4, 8, 16, 32, 64:
             forward = partial(pm.moe, problem.params, problem.x[:count], problem.config)
             least = len(forward()[1].experts.unique()) * expert_bytes / bytes_a_ms
             ms = milliseconds({"": captured(forward)})[""]

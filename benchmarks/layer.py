@@ -55,11 +55,13 @@ def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
         torch.cuda.synchronize()
     events = sorted(trace.events(), key=lambda event: event.time_range.start)
     events = [event for event in events if event.device_time and "Memset" not in event.name]
-    each = len(events) // runs
-    means = [
-        (events[i].name, sum(event.device_time for event in events[i::each]) / runs / 1e3)
-        for i in range(each)
+    # A kernel that starts early only waits until the previous one ends.
+    ends = [0, *(event.time_range.end for event in events)]
+    spans = [
+        min(e.device_time, e.time_range.end - end) for e, end in zip(events, ends, strict=False)
     ]
+    each = len(events) // runs
+    means = [(events[i].name, sum(spans[i::each]) / runs / 1e3) for i in range(each)]
     ours, floors = means[: -len(PRODUCTS)], means[-len(PRODUCTS) :]
     products = [ms for name, ms in ours if name in PRODUCT_KERNELS]
     moving = sum(ms for name, ms in ours if name in ("gather", "combine"))

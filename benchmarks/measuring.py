@@ -1,5 +1,6 @@
 """The layer's test problems, and how a step on them is timed and weighed."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -72,10 +73,15 @@ class Problem:
 
 
 def milliseconds(steps: dict[str, Step], on_gpu: bool = True, rounds: int = 4) -> dict[str, float]:
-    """Medians of five runs a round. The steps take turns, so that heat and noise fall on all."""
+    """Medians of five runs a round.
+
+    The steps take turns, so that noise falls on all. Their order changes, because a card at its
+    power limit runs slower after a demanding step than after a light one.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
+    draw = random.Random(0)
     for _ in range(rounds):
-        for name, step in steps.items():
+        for name, step in draw.sample([*steps.items()], len(steps)):
             step()
             times[name] += _on_gpu(step, 5) if on_gpu else [_on_cpu(step) for _ in range(5)]
     return {name: statistics.median(runs) for name, runs in times.items()}

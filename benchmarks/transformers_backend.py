@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional as F
+from transformers.integrations.moe import ExpertsInterface
 
 import puremoe as pm
 
@@ -96,7 +97,13 @@ def per_example(model: Any, tokens: Tensor) -> Contenders:
         "puremoe, vmap": ("puremoe", mapped),
         "grouped_mm, vmap": ("grouped_mm", mapped),
         "grouped_mm, loop": ("grouped_mm", looped),
+        "no experts, vmap": ("no_experts", mapped),
     }
+
+
+def no_experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Leaves only the rest of the model, which no backend can shorten. Its results differ."""
+    return x * weights[:, :1]
 
 
 def measure(step: Callable[[], Tensor], device: str) -> tuple[float, str, float]:
@@ -143,6 +150,7 @@ def main() -> None:
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
     warnings.filterwarnings("ignore", "There is a performance drop")  # grouped_mm under vmap.
     pm.interop.transformers.register()
+    ExpertsInterface.register("no_experts", no_experts)
     for task in args.tasks or shapes:
         compare(task, shapes[task]._replace(**changes), device)
 
