@@ -15,10 +15,10 @@ FOLDERS = {"puremoe": "puremoe"} | {f"puremoe.{layer}": layer for layer in LAYER
 # One library for each instruction set; kernels/cpu/library.py picks among them at run time.
 BUILDS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith("x86_64"):
-    BUILDS["avx2"] = ["-mavx2", "-mf16c"]
+    BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-# Without fused multiply-adds, every build gives the same bits.
+# If the compiler fuses no multiply-add of its own accord, every build gives the same bits.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=off", "-fno-math-errno"]
 QUIET = ["-Wno-psabi", "-Wno-uninitialized"]  # GCC's own intrinsics set off the second.
 NATIVE = Path("kernels/cpu/csrc")

@@ -28,7 +28,7 @@ def program(build: Build) -> Callable[..., Any]:
     results, or ``None`` to decline such operands, and then so does ``f``.
     """
 
-    @lru_cache(256)
+    @lru_cache(1024)
     def prepare(device: torch.device, *layouts: Any, **constants: Any) -> "Runner | None":
         p = Program(card(device))
         inputs = [layout and p.given(*layout) for layout in layouts]

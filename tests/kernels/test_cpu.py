@@ -82,6 +82,15 @@ def test_16_bit_stages_give_the_bits_of_the_general_loop(build, optimizer, loss_
     assert torch.equal(bits(200), general)  # Fewer lines than lie between the stages.
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_moment_is_rounded_once(build, sign):
+    # Halfway between two floats, but for an addend that a double would lose.
+    b1, mu, g = 0.75, sign * (1 + 2.0**-23), torch.tensor([2.0**-80, -(2.0**-80)])
+    state = pm.OptimizerState(torch.tensor(1), torch.full((2,), mu), g * 0, (), torch.zeros(()))
+    _, state = pm.adam(0.1, b1=b1).step(torch.zeros(2), g, state)
+    assert state.mu.tolist() == [b1 * mu + 2.0**-25, b1 * mu - 2.0**-25]
+
+
 def test_a_nan_rate_is_not_rounded_to_a_number(build):
     rate, p = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(F32), torch.ones(512, dtype=BF16)
     assert ours(pm.adam(rate, state_dtype=BF16), p, [p])[0].isnan().all()

@@ -82,7 +82,8 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
       if (has[c]) store(dtype[c], out[c], i, count, x);
     };
     Values p = get(PARAM), m = get(MU), v = get(NU), residual = get(RESIDUAL);
-    step.apply(get(GRAD), p, m, v, residual, [](Values x) { return root(x); },
+    step.apply(get(GRAD), p, m, v, residual, [](Real a, Values x, Values y) { return mad(a, x, y); },
+               [](Values x) { return root(x); },
                [&](Values x) { return nearest<Real>(dtypes.param, x); });
     put(PARAM, p), put(MU, m), put(NU, v), put(RESIDUAL, residual);
   }
@@ -118,10 +119,10 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
       if (step.l2)
         for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, k);
     }
-    for (int k = 0; k < LINE; ++k) v[k] = step.b2 * get(NU, k) + step.a2 * g[k] * g[k];
+    for (int k = 0; k < LINE; ++k) v[k] = mad(step.b2, get(NU, k), step.a2 * g[k] * g[k]);
     for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
     to_line<Stored>(out[NU] + at, v);
-    for (int k = 0; k < LINE; ++k) m[j][k] = step.b1 * get(MU, k) + step.a1 * g[k];
+    for (int k = 0; k < LINE; ++k) m[j][k] = mad(step.b1, get(MU, k), step.a1 * g[k]);
     to_line<Stored>(out[MU] + at, m[j]);
   };
   const auto update_parameters = [&](size_t line) __attribute__((always_inline)) {
@@ -131,7 +132,7 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
     for (int k = 0; k < LINE; ++k) {
       if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
       p[k] = from_line<Stored>(in[PARAM] + at, k);
-      p[k] -= step.rate * (m[j][k] / (roots[j][k] + step.eps)) + step.shrink * p[k];
+      p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), step.shrink * p[k]);
     }
     to_line<Stored>(out[PARAM] + at, p);
   };

@@ -71,6 +71,29 @@ INLINE Shorts to_half(Floats x) {
 }
 #endif
 
+// a * x + y. Floats are rounded once, which saves the 16-bit steps a seventh of their arithmetic.
+INLINE Vector<double> mad(double a, Vector<double> x, Vector<double> y) { return a * x + y; }
+
+INLINE Floats mad(float a, Floats x, Floats y) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(_mm512_set1_ps(a), x, y);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(_mm256_set1_ps(a), x, y);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+  for (int lane = 0; lane < LANES; ++lane) y[lane] = fmaf(a, x[lane], y[lane]);
+  return y;
+#else
+  // The product is exact in a double. An inexact sum goes to its odd neighbour, which is never a
+  // tie between floats, so that rounding it again does no harm.
+  using Longs = Vector<int64_t>;
+  const auto product = double(a) * convert<double>(x), addend = convert<double>(y);
+  const auto sum = product + addend, added = sum - product;
+  const auto lost = (product - (sum - added)) + (addend - added);
+  const Longs inexact = Longs((lost < 0) | (lost > 0)), overshot = (Longs(lost) ^ Longs(sum)) >> 63;
+  return convert<float>(Vector<double>((Longs(sum) + (inexact & overshot)) | (inexact & 1)));
+#endif
+}
+
 template <class Values> INLINE Values root(Values x) {
   for (int lane = 0; lane < LANES; ++lane) x[lane] = sqrt(x[lane]);
   return x;
@@ -106,7 +129,7 @@ INLINE Shorts to_bfloat(Floats x) {
 }
 
 // Ask for what comes a little later: the processor's own prefetcher stops at the end of each page.
-INLINE void prefetch(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + 1024); }
+INLINE void prefetch(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + 2048); }
 
 // Memory may have any alignment. Lanes from `count` on read as zero, and are not written.
 template <class T> INLINE Vector<T> read(const void* base, i64 i, int count) {

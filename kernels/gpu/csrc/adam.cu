@@ -73,8 +73,8 @@ struct Operands {
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       Real pk = p.at[k], mk = m.at[k], vk = v.at[k], rk = r.at[k];
-      step.apply(Real(g.at[k]), pk, mk, vk, rk, [](Real x) { return sqrt(x); },
-                 [](Real x) { return Real(Param(x)); });
+      step.apply(Real(g.at[k]), pk, mk, vk, rk, [](Real a, Real x, Real y) { return fma(a, x, y); },
+                 [](Real x) { return sqrt(x); }, [](Real x) { return Real(Param(x)); });
       p.at[k] = Param(pk), m.at[k] = State(mk), v.at[k] = State(vk), r.at[k] = State(rk);
     }
     store(new_param, i, p);

@@ -93,9 +93,10 @@ template <class Real> struct Step {
     }
   }
 
-  // Values is Real or a vector of them. `round` gives the nearest that a parameter can hold.
-  template <class Values, class Root, class Round>
-  INLINE void apply(Values g, Values& p, Values& m, Values& v, Values& residual, Root root,
+  // Values is Real or a vector of them. `mad(a, x, y)` is a * x + y, and `round` gives the nearest
+  // that a parameter can hold.
+  template <class Values, class Mad, class Root, class Round>
+  INLINE void apply(Values g, Values& p, Values& m, Values& v, Values& residual, Mad mad, Root root,
                     Round round) const {
     if (skip) return;
     if (has_residual) p += residual;
@@ -103,13 +104,13 @@ template <class Real> struct Step {
     if (l2) g += l2 * p;
     Values direction = g;
     if (has_nu) {
-      m = b1 * m + a1 * g;
-      v = b2 * v + a2 * g * g;
+      m = mad(b1, m, a1 * g);
+      v = mad(b2, v, a2 * g * g);
       direction = m / (root(v) + eps);
     } else if (has_mu) {
       direction = m = b1 * m + g;
     }
-    p -= rate * direction + shrink * p;
+    p -= mad(rate, direction, shrink * p);
     if (has_residual) residual = p - round(p);
   }
 };
