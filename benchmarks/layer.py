@@ -41,7 +41,7 @@ def on_gpu(shape: Shape) -> Figures:
         steps["baseline, eager"] = problem.step(peers.baseline)
     for step in steps.values():  # Compile first, so that no round starts on a cooled card.
         step()
-    times = milliseconds(steps, rounds=8)
+    times = milliseconds(steps, rounds=24)  # Every order of four.
     memory = {name: "{} / {}".format(*problem.memory(layer)) for name, layer in layers.items()}
     return Figures(times, memory, kernel_times(steps["puremoe"], steps["floor"]))
 

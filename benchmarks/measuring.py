@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import cycle, islice, pairwise, permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -75,13 +75,14 @@ class Problem:
 def milliseconds(steps: dict[str, Step], on_gpu: bool = True, rounds: int = 4) -> dict[str, float]:
     """Medians of five runs a round.
 
-    The steps take turns, so that noise falls on all. Their order changes, because a card at its
-    power limit runs slower after a demanding step than after a light one.
+    The steps take turns, so that noise falls on all. Each round has another of their orders,
+    because a card at its power limit runs slower after a demanding step than after a light one.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
-    draw = random.Random(0)
-    for _ in range(rounds):
-        for name, step in draw.sample([*steps.items()], len(steps)):
+    orders = [*permutations(steps.items())]
+    random.Random(0).shuffle(orders)
+    for order in islice(cycle(orders), rounds):
+        for name, step in order:
             step()
             times[name] += _on_gpu(step, 5) if on_gpu else [_on_cpu(step) for _ in range(5)]
     return {name: statistics.median(runs) for name, runs in times.items()}

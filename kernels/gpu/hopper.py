@@ -147,9 +147,8 @@ class HopperGroups(Groups):
         stacks = matrices // self.experts
         problem = self._problem(left, right.shape[-1], self.batches // stacks, stacks)
         if self.spans:  # Each is a batch with one expert, and all number the same rows.
-            problem = _Problem(
-                self.spans, matrices, 1, 0, problem.depth, problem.width, 1, matrices
-            )
+            problem = problem._replace(offsets=self.spans, experts=1, rows=0)
+            problem = problem._replace(batches=matrices, stacks=matrices, sharers=1)
         tiles = matrices * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
         ending = _Ending("Store", (out,))
         self._product(left, _rows(right), problem, tiles, ending, outer=True, flipped=flipped)

@@ -7,6 +7,7 @@ The saved pre-activations keep the batch's own order, since the other pass may n
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,15 +65,10 @@ class _Merged:
     def __init__(self, p: Program, x: Buffer, plan: Sequence[Buffer]) -> None:
         *batch, rows = plan[1].shape
         batches, experts = math.prod(batch), plan[2].shape[-1] - 1
-        shapes = (
-            _flat(plan[0]).shape,
-            *[(batches * rows,)] * 3,
-            (experts + 1,),
-            (*batch, experts, 2),
-        )
-        targets, sources, self.places, self.origins, offsets, self.spans = (
-            p.empty(shape, torch.int32) for shape in shapes
-        )
+        empty = partial(p.empty, dtype=torch.int32)
+        targets, offsets = empty(_flat(plan[0]).shape), empty([experts + 1])
+        sources, self.places, self.origins = (empty([batches * rows]) for _ in range(3))
+        self.spans = empty([*batch, experts, 2])
         self.plan = targets, sources, offsets
         args = (*plan, batches, experts, rows, targets.size // batches), self.spans, offsets
         p.cuda(permute.kernel("merge_groups", x.dtype, 8), cdiv(experts + 1, 4), 128, *args)

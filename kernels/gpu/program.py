@@ -98,4 +98,4 @@ class Program:
 
 
 def _dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [max(1, math.prod(shape[axis + 1 :])) for axis in range(len(shape))]

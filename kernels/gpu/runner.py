@@ -24,8 +24,8 @@ _SMALL_BYTES = 1 << 20
 def program(build: Build) -> Callable[..., Any]:
     """Turn ``build(program, *buffers, **constants)`` into ``f(*tensors, **constants)``.
 
-    A tensor may be ``None``. ``build`` returns the buffers that hold the
-    results, or ``None`` to decline such operands, and then so does ``f``.
+    A tensor may be ``None``. ``build`` returns the buffers that hold the results. If it declines
+    the operands and returns ``None``, so does ``f``.
     """
 
     @lru_cache(1024)

@@ -82,7 +82,8 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
       if (has[c]) store(dtype[c], out[c], i, count, x);
     };
     Values p = get(PARAM), m = get(MU), v = get(NU), residual = get(RESIDUAL);
-    step.apply(get(GRAD), p, m, v, residual, [](Real a, Values x, Values y) { return mad(a, x, y); },
+    step.apply(get(GRAD), p, m, v, residual,
+               [](Real a, Values x, Values y) { return mad(a, x, y); },
                [](Values x) { return root(x); },
                [&](Values x) { return nearest<Real>(dtypes.param, x); });
     put(PARAM, p), put(MU, m), put(NU, v), put(RESIDUAL, residual);
@@ -90,9 +91,9 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
 }
 
 // With 16 bits throughout, the long chain through the root and the division keeps the processor
-// waiting. So this is Step::apply, operation for operation, cut into two stages, of which the second
-// runs a few cache lines behind. Each takes a line from one column at a time, as columns can evict
-// each other's lines. It stays out of line to have the registers to itself.
+// waiting. So this is Step::apply, operation for operation, cut into two stages, of which the
+// second runs a few cache lines behind. Each takes a line from one column at a time, as columns can
+// evict each other's lines. It stays out of line to have the registers to itself.
 // Returns how many elements it did.
 template <Dtype Stored>
 __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chunk& chunk) {

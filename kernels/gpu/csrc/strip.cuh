@@ -13,19 +13,24 @@ struct alignas(16) StripSums {
   // Lanes 4i to 4i + 3 name the weight's rows i and 8 + i, and the strip's row i or null.
   __device__ void multiply(const uint4* upper, const uint4* lower, const uint4* row, u32 packs,
                            u32 split) {
-    constexpr u32 AHEAD = 4;
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    constexpr int AHEAD = 4;
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, stride = split * 4 * AHEAD;
+    const u32 first = warp % split * 4 * AHEAD + lane % 4;
+    const bool has_row = row;
+    upper += first, lower += first, row += first;
     float sums[4] = {};
-    for (u32 first = warp % split * 4 * AHEAD; first < packs; first += split * 4 * AHEAD) {
-      uint4 uppers[AHEAD] = {}, lowers[AHEAD] = {}, rows[AHEAD] = {};
+    for (int left = packs - first; left + int(lane % 4) > 0; left -= stride) {
+      uint4 uppers[AHEAD], lowers[AHEAD], rows[AHEAD];
 #pragma unroll
-      for (u32 i = 0, pack = first + lane % 4; i < AHEAD; ++i, pack += 4)
-        if (pack < packs) uppers[i] = read_once(upper + pack), lowers[i] = read_once(lower + pack);
+      for (int i = 0; i < AHEAD; ++i) {
+        uppers[i] = read<true>(upper + 4 * i, 4 * i < left);
+        lowers[i] = read<true>(lower + 4 * i, 4 * i < left);
+        rows[i] = read<false>(row + 4 * i, 4 * i < left && has_row);
+      }
+      upper += stride, lower += stride, row += stride;
+      __syncwarp();  // Or the last loads would wait for the first product.
 #pragma unroll
-      for (u32 i = 0, pack = first + lane % 4; i < AHEAD; ++i, pack += 4)
-        if (pack < packs && row) rows[i] = row[pack];
-#pragma unroll
-      for (u32 i = 0; i < AHEAD; ++i) {  // Both operands' values come in the same, mixed order.
+      for (int i = 0; i < AHEAD; ++i) {  // Both operands' values come in the same, mixed order.
         const uint4 a = uppers[i], b = lowers[i];
         add_16(VALUE(), sums, {a.x, b.x, a.y, b.y}, {rows[i].x, rows[i].y});
         add_16(VALUE(), sums, {a.z, b.z, a.w, b.w}, {rows[i].z, rows[i].w});
@@ -44,10 +49,15 @@ struct alignas(16) StripSums {
   }
 
  private:
-  __device__ static uint4 read_once(const uint4* at) {
-    uint4 x;
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(at));
+  // Or zeros. What is read only `Once` passes by L1, and asks L2 for its neighbours too.
+  template <bool Once> __device__ static uint4 read(const uint4* at, bool live) {
+    uint4 x = {};
+#define PUREMOE_READ(how)                                                        \
+  asm volatile("{ .reg .pred live; setp.ne.b32 live, %5, 0;\n"                   \
+               "@live ld.global" how ".v4.u32 {%0,%1,%2,%3}, [%4]; }"            \
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "l"(at), "r"(int(live)) : "memory")
+    if constexpr (Once) PUREMOE_READ(".L1::no_allocate.L2::256B");
+    else PUREMOE_READ("");
     return x;
   }
 

@@ -44,6 +44,7 @@ __device__ const uint4* row_at(const Problem& problem, const Thin& thin, int bat
 
 extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
     thin_product(const Problem problem, const Thin thin, const ENDING ending) {
+  await_previous_kernel();
   constexpr u32 PARTS = ENDING::PARTS;
   __shared__ StripSums sums;
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = thin.split;
@@ -57,9 +58,6 @@ extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
     return thin.weights + stack * thin.stack_stride + row * thin.row_stride;
   };
   const uint4 *upper = weight_row(0), *lower = weight_row(1);
-  asm volatile("" : "+l"(upper), "+l"(lower));  // Or the divisions would come after the wait.
-
-  await_previous_kernel();
   const Strip strip = strip_in(problem, thin, batch, slot % u32(thin.slots));
   if (strip.start >= strip.end) return;
   const int row = strip.start + lane / 4;
