@@ -85,6 +85,7 @@ extern "C" i64 puremoe_survey(const Python& python, void* columns, i64 count, Le
     for (int c = GRAD; c < COLUMNS; ++c) {
       void* object = i < lengths[c] ? python.item(lists[c], i) : python.nothing;
       if (object == python.nothing && c > PARAM) continue;
+      if (i + 8 < lengths[c]) __builtin_prefetch(python.item(lists[c], i + 8));
       if (!python.is_plain_tensor(object) || python.exchange->view(object, &x)) return 0;
       if (c == GRAD) grad = x;
       const i64 size = leaves[i].size = dense_size(x);
