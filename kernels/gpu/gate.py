@@ -10,7 +10,7 @@ from puremoe.kernels.gpu.program import Buffer, Program
 
 
 def fits(x: Buffer, gate: Buffer) -> bool:
-    """Whether ``csrc/gate.cuh`` takes these, and the product is too small for cuBLAS to win."""
+    """Whether ``gate.cuh`` takes these, and the product is too small to repay a cuBLAS call."""
     return (
         x.dtype == gate.dtype
         and all(len(each.shape) == 2 and each.is_contiguous for each in (x, gate))

@@ -1,5 +1,5 @@
 // A small gate's product and its two gradients, for 16-bit values in packs of eight. At this size
-// cuBLAS is no quicker on the GPU, and takes several times as long to call.
+// cuBLAS saves the GPU a few microseconds, and costs the host far more to call.
 #pragma once
 #include "strip.cuh"
 
