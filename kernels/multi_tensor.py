@@ -1,5 +1,6 @@
 """Describe many leaves in one table, so that one call of a kernel serves them all."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ ROW = np.dtype(
     [(name, np.int64) for name in ("end", "size", "setting", "shared")]
     + [("inputs", np.int64, 5), ("outputs", np.int64, 4)]
 )
+_END = struct.Struct("q")
 
 # Gradients, parameters, two moments and residuals; outputs have no gradients. A column holds
 # tensors of one dtype on one device: one for each leaf, or none at all.
@@ -25,14 +27,23 @@ class Table(NamedTuple):
 
     inputs: Columns
     outputs: Columns
-    rows: np.ndarray
+    data: bytearray  # A ``ROW`` for each leaf. A step that follows other work finds NumPy cold.
     batch: tuple[int, ...] = ()  # ``(B,)`` if every tensor's first axis runs over a batch.
     copies: Sequence[Tensor] = ()  # What ``rows`` points at in place of strided inputs.
 
-    def cut(self, chunk: int) -> int:
-        """Number the leaves' pieces of ``chunk`` elements, and count those of one batch member."""
-        self.rows["end"] = ends = ((self.rows["size"] + (chunk - 1)) // chunk).cumsum()
-        return int(ends[-1])
+    @property
+    def rows(self) -> np.ndarray:
+        return np.frombuffer(self.data, ROW)
+
+    def chunks(self, size: int) -> int:
+        """How many pieces of ``size`` elements ``locate`` numbers, for one member of the batch."""
+        return _END.unpack_from(self.data, -ROW.itemsize)[0] // size + len(self.inputs[0])
+
+
+def pack(rows: np.ndarray) -> bytearray:
+    """A table's data, from rows that lack only their ends."""
+    rows["end"] = rows["size"].cumsum()
+    return bytearray(rows.data)
 
 
 def tabulate(inputs: Columns, outputs: Columns = (), *, batched: bool = False) -> Table:
@@ -51,7 +62,7 @@ def tabulate(inputs: Columns, outputs: Columns = (), *, batched: bool = False) -
     for i, column in enumerate(outputs):
         if column:
             rows["outputs"][:, i] = list(map(Tensor.data_ptr, column))
-    return Table(inputs, outputs, rows, (len(grads[0]),) if batched else (), copies)
+    return Table(inputs, outputs, pack(rows), (len(grads[0]),) if batched else (), copies)
 
 
 def dtypes(inputs: Columns) -> tuple[torch.dtype, torch.dtype, torch.dtype]:

@@ -1,9 +1,10 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -229,6 +230,13 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Counters that rise when a tensor is written in place. Inference mode keeps none."""
     return [0 if x.is_inference() else x._version for x in tensors]
+
+
+@cache
+def impl_offset() -> int:
+    """Where a tensor's object points to its ``TensorImpl``; zero if that is not where expected."""
+    x, offset = torch.empty(0, device="cpu"), object.__basicsize__
+    return offset if ctypes.c_void_p.from_address(id(x) + offset).value == x._cdata else 0
 
 
 _global_hooks = _require("nn.modules.module._has_any_global_hook")

@@ -1,6 +1,6 @@
 """The optimizer step and the gradients' norm, on as many threads as torch uses."""
 
-from ctypes import c_int64
+from ctypes import addressof, c_char, c_int64
 from math import prod
 
 import torch
@@ -18,19 +18,19 @@ def update(table: Table, scalars: Scalars, rule: Rule) -> None:
     held = [x if x is None else x.cpu().contiguous() for x in scalars]
     pointers = (0 if x is None else x.data_ptr() for x in held)
     recipe = (*pointers, scalars.hyper.shape[-1], *rule[1:])
-    _call("update", table, table.cut(_CHUNK), *recipe, *map(_DTYPES.index, dtypes(table.inputs)))
+    _call("update", table, *recipe, *map(_DTYPES.index, dtypes(table.inputs)))
 
 
 def sum_squares(table: Table) -> Tensor:
-    chunks, dtype = table.cut(_CHUNK), table.inputs[0][0].dtype
+    chunks, dtype = table.chunks(_CHUNK), table.inputs[0][0].dtype
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=HOST)
-    _call("sum_squares", table, chunks, partial.data_ptr(), _DTYPES.index(dtype))
+    _call("sum_squares", table, partial.data_ptr(), _DTYPES.index(dtype))
     # NumPy's order of summation does not depend on the number of threads.
     return torch.as_tensor(partial.numpy().sum(-1), device=HOST)
 
 
-def _call(name: str, table: Table, chunks: int, *words: int) -> None:
+def _call(name: str, table: Table, *words: int) -> None:
     """Every function takes the address of a struct of 8-byte words, which starts with a ``Job``."""
-    work = (table.rows.ctypes.data, len(table.rows), chunks)
+    work = addressof(c_char.from_buffer(table.data)), len(table.inputs[0]), table.chunks(_CHUNK)
     words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), library.openmp(), *words)
     getattr(library.load(library.best()), f"puremoe_{name}")((c_int64 * len(words))(*words))

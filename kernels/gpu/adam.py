@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
-from puremoe.kernels.multi_tensor import HOST, Table, dtypes
+from puremoe.kernels.multi_tensor import HOST, Table, dense, dtypes
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import Rule, Scalars
 
@@ -22,29 +22,32 @@ _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh
 
 
 def update(table: Table, scalars: Scalars, rule: Rule) -> None:
-    device, chunks = table.inputs[0][0].device, table.cut(UPDATE_CHUNK)
+    device, chunks = table.inputs[0][0].device, table.chunks(UPDATE_CHUNK)
     # Scalars on the host travel behind the table. The kernel gets the others' addresses.
-    held = [x if x is None or x.is_cpu else x.to(device).contiguous() for x in scalars]
-    parts = [x.numpy(force=True).tobytes() if x is not None and x.is_cpu else b"" for x in held]
+    held = [x if x is None else dense(x if x.is_cpu else x.to(device)) for x in scalars]
+    parts = [
+        ctypes.string_at(x.data_ptr(), x.nbytes) if x is not None and x.is_cpu else b""
+        for x in held
+    ]
     code = kernel("update", *dtypes(table.inputs))
-    memory, parcel = _send(b"".join([table.rows.tobytes(), *parts]), code, device)
-    address, pointers = _address(memory) + table.rows.nbytes, []
+    memory, parcel = _send(b"".join([table.data, *parts]), code, device)
+    address, pointers = _address(memory) + len(table.data), []
     for x, part in zip(held, parts, strict=True):
         pointers.append(address if part else _address(x))
         address += len(part)
 
-    work = _WORK.pack(_address(memory), len(table.rows), chunks)
+    work = _WORK.pack(_address(memory), len(table.inputs[0]), chunks)
     recipe = _RECIPE.pack(*pointers, scalars.hyper.shape[-1], *rule[1:])
     launch(code, device, prod(table.batch) * chunks, THREADS, work, recipe, parcel)
 
 
 def sum_squares(table: Table) -> Tensor:
-    first, chunks = table.inputs[0][0], table.cut(NORM_CHUNK)
+    first, chunks = table.inputs[0][0], table.chunks(NORM_CHUNK)
     device, dtype = first.device, first.dtype
     code = kernel("sum_squares", dtype, dtype, dtype)
-    memory, parcel = _send(table.rows.tobytes(), code, device)
+    memory, parcel = _send(bytes(table.data), code, device)
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=device)
-    work = _WORK.pack(_address(memory), len(table.rows), chunks)
+    work = _WORK.pack(_address(memory), len(table.inputs[0]), chunks)
     launch(code, device, partial.numel(), THREADS, work, partial, parcel)
     return partial.sum(-1)
 

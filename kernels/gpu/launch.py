@@ -3,7 +3,6 @@
 import ctypes
 import struct
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -39,11 +38,8 @@ def launch(
     """
     if blocks == 0:
         return
-    packed = [_pack(arg) for arg in args]
-    values = ctypes.create_string_buffer(b"".join(packed))
-    starts = accumulate(map(len, packed[:-1]), initial=ctypes.addressof(values))
+    params = (ctypes.c_char_p * len(args))(*map(_pack, args))
     with driver.Current(device.index) as stream:
-        params = (ctypes.c_void_p * len(args))(*starts)
         handle = function(kernel, device.index)
         driver.launcher(handle, blocks, threads, 0, params, early=False)(stream)
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.cpu.survey import survey
-from puremoe.kernels.multi_tensor import Columns, Table, find_overlap
-from puremoe.pure import tree
+from puremoe.kernels.cpu.survey import alike, survey
+from puremoe.kernels.multi_tensor import ROW, Columns, Table, find_overlap, pack
+from puremoe.pure import internals, tree
 from puremoe.pure.optim.recipe import Recipe, difference
 from puremoe.pure.optim.state import (
     SLOTS,
@@ -41,11 +42,16 @@ class Group(NamedTuple):
     table: Table | None = None
 
 
-def line_up(
-    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, like: Structure | None = None
-) -> Leaves:
-    """``like`` is a guess at the structure of ``params``, quicker to confirm than to find."""
-    values, structure = tree.flatten(params) if like is None else (like.flatten_up_to(params), like)
+class Seen(NamedTuple):
+    """What a donated step found out about its trees. The next one has only to confirm it."""
+
+    structure: Structure
+    kinds: bytearray
+    members: list[Sequence[int]]
+
+
+def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
+    values, structure = tree.flatten(params)
 
     def column(name: str, other: Tree) -> list[Any]:
         try:
@@ -71,27 +77,34 @@ def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
 
 
 def group_quickly(
-    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, recent: list[Structure]
+    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, recent: list[Seen]
 ) -> list[Group] | None:
     """The groups of a donated step, or ``None`` unless every leaf is ordinary and safe to write.
 
-    ``recent`` holds the structure of the last such tree, if any. It only saves time.
+    ``recent`` holds what the last such step with this recipe saw, if any. It only saves time.
     """
+    trees = grads, params, state.mu, state.nu, state.residual
     try:
-        leaves = line_up(recipe, params, grads, state, recent.pop())
+        structure, known, members = recent[0]
+        columns = [[] if _is_nothing(x) else structure.flatten_up_to(x) for x in trees]
     except (IndexError, ValueError):
-        leaves = line_up(recipe, params, grads, state)
-    if not leaves.columns[0] or (found := survey(leaves.columns)) is None:
+        (columns, structure), known = line_up(recipe, params, grads, state), None
+    if not columns[0] or (found := survey(columns, internals.impl_offset())) is None:
+        recent.clear()  # It may have taken a subtree for a leaf.
         return None
-    recent[:] = [leaves.structure]
-    rows, members = found
-    groups = []
-    for positions in members:
-        _check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
-        columns = _select(leaves, positions)
-        table = Table(columns, columns[1:], rows if len(members) == 1 else rows[positions])
-        groups.append(Group(positions, columns, table))
-    return groups
+    (data, kinds), leaves = found, Leaves(columns, structure)
+    if kinds != known:
+        members = alike(kinds)
+        for positions in members:
+            _check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
+        recent[:] = [Seen(structure, kinds, members)]
+
+    def part(positions: Sequence[int]) -> Group:
+        own = _select(leaves, positions)
+        rows = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
+        return Group(positions, own, Table(own, own[1:], rows))
+
+    return [*map(part, members)]
 
 
 def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:

@@ -13,12 +13,20 @@ from puremoe.kernels import adam
 from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.optim import primitives
-from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, group_quickly, line_up
+from puremoe.pure.optim.groups import (
+    Group,
+    Leaves,
+    Seen,
+    check_donation,
+    group,
+    group_quickly,
+    line_up,
+)
 from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
 from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, settings, stack
 from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding.collectives import pvary
-from puremoe.pure.tree import Structure, Tree
+from puremoe.pure.tree import Tree
 
 
 class _Call(NamedTuple):
@@ -34,7 +42,7 @@ class _Call(NamedTuple):
 
 def step(
     recipe: Recipe,
-    recent: list[Structure],
+    recent: list[Seen],
     params: Tree,
     grads: Tree,
     state: OptimizerState,

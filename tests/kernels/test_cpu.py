@@ -13,6 +13,7 @@ import puremoe as pm
 from puremoe.kernels import backend
 from puremoe.kernels.cpu import library, survey
 from puremoe.kernels.multi_tensor import tabulate
+from puremoe.pure import internals
 from tests.pure.optim.runs import BF16, F16, F32, F64, assert_near, assert_same, ours, problem
 
 ROOT = Path(__file__).parents[2]
@@ -99,9 +100,10 @@ def test_a_nan_rate_is_not_rounded_to_a_number(build):
 def test_the_survey_finds_what_python_does():
     columns = [[torch.randn(n, 3).to(d) for n, d in [(2, F32), (1, BF16), (4, F32)]] for _ in "gpm"]
     columns[1] = [torch.nn.Parameter(p) for p in columns[1]]
-    rows, groups = survey.survey([*columns, [], [(), (), ()]])
-    assert groups == [[0, 2], [1]]
-    assert rows.tobytes() == tabulate(columns, columns[1:]).rows.tobytes()
+    for offset in 0, internals.impl_offset():
+        data, kinds = survey.survey([*columns, [], [(), (), ()]], offset)
+        assert survey.alike(kinds) == [[0, 2], [1]]
+        assert data == tabulate(columns, columns[1:]).data
 
 
 def test_without_the_library_it_warns_once_and_works(monkeypatch):

@@ -37,8 +37,7 @@ namespace {
 constexpr i64 PARALLEL_ELEMENTS = 1 << 18;
 
 template <class Task> void for_each_chunk(const Job& job, Task task) {
-  i64 elements = 0;
-  for (i64 i = 0; i < job.work.count; ++i) elements += job.members * job.work.leaves[i].size;
+  const i64 elements = job.members * job.work.leaves[job.work.count - 1].end;
   const i64 total = job.members * job.work.chunks;
 
   std::atomic<i64> next = 0;

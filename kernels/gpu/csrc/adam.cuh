@@ -14,7 +14,7 @@ enum Column { GRAD, PARAM, MU, NU, RESIDUAL, COLUMNS };
 
 // A row of the table. A column that the optimizer does without holds null: SGD has no NU.
 struct Leaf {
-  i64 end;      // The number of chunks in this leaf and all before it.
+  i64 end;      // The sizes of this leaf and of all before it, added up.
   i64 size;     // Elements in one member of the batch.
   i64 setting;  // Which pair of rate and decay it uses.
   i64 shared;   // Bit c: all members of the batch read the same input in column c.
@@ -52,19 +52,21 @@ struct Chunk {
   }
 };
 
-INLINE Chunk locate(const Work& work, i64 index, int chunk_size) {
+// Leaf i starts at chunk i + (the sizes before it) / chunk_size. That leaves it at most one chunk
+// to spare, which is empty, and lets one table serve every chunk size.
+INLINE Chunk locate(const Work& work, i64 index, unsigned chunk_size) {
   const i64 member = index < work.chunks ? 0 : index / work.chunks;
   const i64 chunk = index - member * work.chunks;
   int low = 0;
   for (int high = work.count - 1; low < high;) {
     const int middle = (low + high) / 2;
-    if (work.leaves[middle].end > chunk) high = middle;
+    if (work.leaves[middle].end >= (chunk - middle) * chunk_size) high = middle;
     else low = middle + 1;
   }
   const Leaf& leaf = work.leaves[low];
-  const i64 start = (chunk - (low ? work.leaves[low - 1].end : 0)) * chunk_size;
+  const i64 start = (chunk - low - (leaf.end - leaf.size) / chunk_size) * chunk_size;
   const i64 rest = leaf.size - start;
-  return {leaf, member, start, rest < chunk_size ? int(rest) : chunk_size};
+  return {leaf, member, start, rest < 0 ? 0 : int(rest < chunk_size ? rest : chunk_size)};
 }
 
 // The step of one chunk, computed in Real.
