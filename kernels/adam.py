@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import adam_offload, backend
-from puremoe.kernels.multi_tensor import Columns, Table, dense, tabulate
+from puremoe.kernels.multi_tensor import Columns, Repeat, Table, dense, tabulate
 from puremoe.kernels.reference.adam import Rule, Scalars
 
 
@@ -16,18 +16,28 @@ def update(inputs: Columns, scalars: Scalars, rule: Rule) -> list[Tensor]:
     return [x for column in outputs for x in column]
 
 
-def update_in_place(inputs: Columns, table: Table | None, scalars: Scalars, rule: Rule) -> None:
-    """Overwrite all but the gradients. ``table`` saves time, where the caller has one already."""
+def update_in_place(
+    inputs: Columns, table: Table | None, scalars: Scalars, rule: Rule
+) -> Repeat | None:
+    """Overwrite all but the gradients. ``table`` saves time, where the caller has one already.
+
+    Native backends also give a way to repeat the update, which the caller follows with ``written``.
+    """
     if table is not None:
-        _run(table, scalars, rule)
+        repeat = _run(table, scalars, rule)
     else:
         outputs = [list(map(dense, column)) for column in inputs[1:]]
-        _run(tabulate([inputs[0], *outputs], outputs), scalars, rule)
+        repeat = _run(tabulate([inputs[0], *outputs], outputs), scalars, rule)
         for column, results in zip(inputs[1:], outputs, strict=True):
             for x, result in zip(column, results, strict=True):
                 if result is not x:
                     x.copy_(result)
-    # Or a pending backward pass would use the new values, and not notice.
+    written(inputs)
+    return repeat
+
+
+def written(inputs: Columns) -> None:
+    """Tell autograd, or a pending backward pass would use the new values and not notice."""
     for column in inputs[1:]:
         torch.autograd.graph.increment_version(column)
 
@@ -37,10 +47,10 @@ def sum_squares(table: Table) -> Tensor:
     return backend.load("adam", table.inputs[0][0].device, cpu=True).sum_squares(table)
 
 
-def _run(table: Table, scalars: Scalars, rule: Rule) -> None:
+def _run(table: Table, scalars: Scalars, rule: Rule) -> Repeat | None:
     if rule.settings:
         table.rows["setting"] = rule.settings
     devices = [column[0].device for column in table.inputs if column]
     is_offloaded = devices[-1] != devices[0]
     kernels = adam_offload if is_offloaded else backend.load("adam", devices[0], cpu=True)
-    kernels.update(table, scalars, rule)
+    return kernels.update(table, scalars, rule)

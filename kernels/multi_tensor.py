@@ -1,7 +1,7 @@
 """Describe many leaves in one table, so that one call of a kernel serves them all."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +21,17 @@ _END = struct.Struct("q")
 # tensors of one dtype on one device: one for each leaf, or none at all.
 Columns = Sequence[list[Tensor]]
 
+# ``repeat(data, steps)`` makes an update again, on a table of the same dtypes and devices. The
+# other scalars stay as they were. It keeps no leaf alive.
+Repeat = Callable[[bytearray, Tensor], None]
+
 
 class Table(NamedTuple):
     """The operands of one kernel call, as tensors and as addresses."""
 
     inputs: Columns
     outputs: Columns
-    data: bytearray  # A ``ROW`` for each leaf. A step that follows other work finds NumPy cold.
+    data: bytearray  # A ``ROW`` for each leaf. An array would cost a cold step 0.1 ms.
     batch: tuple[int, ...] = ()  # ``(B,)`` if every tensor's first axis runs over a batch.
     copies: Sequence[Tensor] = ()  # What ``rows`` points at in place of strided inputs.
 
@@ -35,9 +39,11 @@ class Table(NamedTuple):
     def rows(self) -> np.ndarray:
         return np.frombuffer(self.data, ROW)
 
-    def chunks(self, size: int) -> int:
-        """How many pieces of ``size`` elements ``locate`` numbers, for one member of the batch."""
-        return _END.unpack_from(self.data, -ROW.itemsize)[0] // size + len(self.inputs[0])
+
+def extent(data: bytearray, chunk: int) -> tuple[int, int]:
+    """A table's leaves, and the pieces of ``chunk`` elements that ``locate`` numbers in them."""
+    leaves, (elements,) = len(data) // ROW.itemsize, _END.unpack_from(data, -ROW.itemsize)
+    return leaves, elements // chunk + leaves
 
 
 def pack(rows: np.ndarray) -> bytearray:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
-from puremoe.kernels.multi_tensor import HOST, Table, dense, dtypes
+from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import Rule, Scalars
 
@@ -21,33 +21,34 @@ PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
 _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh.
 
 
-def update(table: Table, scalars: Scalars, rule: Rule) -> None:
-    device, chunks = table.inputs[0][0].device, table.chunks(UPDATE_CHUNK)
-    # Scalars on the host travel behind the table. The kernel gets the others' addresses.
-    held = [x if x is None else dense(x if x.is_cpu else x.to(device)) for x in scalars]
-    parts = [
-        ctypes.string_at(x.data_ptr(), x.nbytes) if x is not None and x.is_cpu else b""
-        for x in held
-    ]
-    code = kernel("update", *dtypes(table.inputs))
-    memory, parcel = _send(b"".join([table.data, *parts]), code, device)
-    address, pointers = _address(memory) + len(table.data), []
-    for x, part in zip(held, parts, strict=True):
-        pointers.append(address if part else _address(x))
-        address += len(part)
+def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
+    device, members = table.inputs[0][0].device, prod(table.batch)
+    code, options = kernel("update", *dtypes(table.inputs)), (scalars.hyper.shape[-1], *rule[1:])
+    hyper, squares = _carried(scalars.hyper, device), _carried(scalars.squares, device)
 
-    work = _WORK.pack(_address(memory), len(table.inputs[0]), chunks)
-    recipe = _RECIPE.pack(*pointers, scalars.hyper.shape[-1], *rule[1:])
-    launch(code, device, prod(table.batch) * chunks, THREADS, work, recipe, parcel)
+    def run(data: bytearray, steps: Tensor) -> None:
+        carried = hyper, _carried(steps, device), squares
+        memory, parcel = _send(b"".join([data, *(part for part, _ in carried)]), code, device)
+        address, pointers = _address(memory) + len(data), []
+        for part, x in carried:
+            pointers.append(address if part else _address(x))
+            address += len(part)
+        leaves, chunks = extent(data, UPDATE_CHUNK)
+        work = _WORK.pack(_address(memory), leaves, chunks)
+        recipe = _RECIPE.pack(*pointers, *options)
+        launch(code, device, members * chunks, THREADS, work, recipe, parcel)
+
+    run(table.data, scalars.steps)
+    return run
 
 
 def sum_squares(table: Table) -> Tensor:
-    first, chunks = table.inputs[0][0], table.chunks(NORM_CHUNK)
+    first, (leaves, chunks) = table.inputs[0][0], extent(table.data, NORM_CHUNK)
     device, dtype = first.device, first.dtype
     code = kernel("sum_squares", dtype, dtype, dtype)
     memory, parcel = _send(bytes(table.data), code, device)
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=device)
-    work = _WORK.pack(_address(memory), len(table.inputs[0]), chunks)
+    work = _WORK.pack(_address(memory), leaves, chunks)
     launch(code, device, partial.numel(), THREADS, work, partial, parcel)
     return partial.sum(-1)
 
@@ -58,6 +59,14 @@ def kernel(name: str, grad: torch.dtype, param: torch.dtype, state: torch.dtype)
     defines = [f"{key}_TYPE={C_TYPES[dtype]}" for key, dtype in types.items()]
     defines += [f"THREADS={THREADS}", f"UPDATE_CHUNK={UPDATE_CHUNK}", f"NORM_CHUNK={NORM_CHUNK}"]
     return Kernel("adam.cu", name, (*defines, f"PARCEL_BYTES={PARCEL_BYTES}"))
+
+
+def _carried(x: Tensor | None, device: torch.device) -> tuple[bytes, Tensor | None]:
+    """Scalars on the host travel behind the table, as bytes. The kernel finds others in memory."""
+    if x is None or not x.is_cpu:
+        return b"", x if x is None else x.to(device).contiguous()
+    x = dense(x)
+    return ctypes.string_at(x.data_ptr(), x.nbytes), None
 
 
 def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | None, bytes]:

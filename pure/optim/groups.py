@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.cpu.survey import alike, survey
-from puremoe.kernels.multi_tensor import ROW, Columns, Table, find_overlap, pack
-from puremoe.pure import internals, tree
+from puremoe.kernels.multi_tensor import Columns, Table, find_overlap
+from puremoe.pure import tree
 from puremoe.pure.optim.recipe import Recipe, difference
 from puremoe.pure.optim.state import (
     SLOTS,
@@ -42,14 +40,6 @@ class Group(NamedTuple):
     table: Table | None = None
 
 
-class Seen(NamedTuple):
-    """What a donated step found out about its trees. The next one has only to confirm it."""
-
-    structure: Structure
-    kinds: bytearray
-    members: list[Sequence[int]]
-
-
 def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
     values, structure = tree.flatten(params)
 
@@ -60,7 +50,7 @@ def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) ->
             raise ValueError(f"{recipe.name}.step: {difference(other, name, params)}") from None
 
     slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
-    kept = [[] if _is_nothing(x) else column(name, x) for name, x in slots]
+    kept = [[] if is_nothing(x) else column(name, x) for name, x in slots]
     return Leaves([column("grads", grads), values, *kept], structure)
 
 
@@ -71,40 +61,9 @@ def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
     """
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
-        _check_leaf(recipe, leaves, i)
+        check_leaf(recipe, leaves, i)
         kinds.setdefault((g.dtype, p.dtype, p.device, cuts[i] if cuts else ()), []).append(i)
-    return [Group(positions, _select(leaves, positions)) for positions in kinds.values()]
-
-
-def group_quickly(
-    recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState, recent: list[Seen]
-) -> list[Group] | None:
-    """The groups of a donated step, or ``None`` unless every leaf is ordinary and safe to write.
-
-    ``recent`` holds what the last such step with this recipe saw, if any. It only saves time.
-    """
-    trees = grads, params, state.mu, state.nu, state.residual
-    try:
-        structure, known, members = recent[0]
-        columns = [[] if _is_nothing(x) else structure.flatten_up_to(x) for x in trees]
-    except (IndexError, ValueError):
-        (columns, structure), known = line_up(recipe, params, grads, state), None
-    if not columns[0] or (found := survey(columns, internals.impl_offset())) is None:
-        recent.clear()  # It may have taken a subtree for a leaf.
-        return None
-    (data, kinds), leaves = found, Leaves(columns, structure)
-    if kinds != known:
-        members = alike(kinds)
-        for positions in members:
-            _check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
-        recent[:] = [Seen(structure, kinds, members)]
-
-    def part(positions: Sequence[int]) -> Group:
-        own = _select(leaves, positions)
-        rows = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
-        return Group(positions, own, Table(own, own[1:], rows))
-
-    return [*map(part, members)]
+    return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
 
 
 def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:
@@ -144,7 +103,7 @@ def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int
     return None
 
 
-def _check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
+def check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
     def fail(column: int, problem: str) -> ValueError:
         problem = problem.replace("<param>", leaves.path(1, i))
         remedy = ". Make the state with this optimizer's init" if column > 1 else ""
@@ -159,7 +118,7 @@ def _check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
     for c, dtype in enumerate(slot_dtypes(recipe, p), 2):
         x: Any = leaves.columns[c][i] if leaves.columns[c] else ()
         if dtype is None:
-            if not _is_nothing(x):
+            if not is_nothing(x):
                 raise fail(c, "is not used, so it must be ()")
         elif problem := float_problem(x) or _mismatch(x, p, device):
             raise fail(c, problem)
@@ -175,14 +134,14 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
     return None
 
 
-def _select(leaves: Leaves, positions: Sequence[int]) -> Columns:
+def select(leaves: Leaves, positions: Sequence[int]) -> Columns:
     def pick(column: list[Any]) -> list[Tensor]:
-        if not column or _is_nothing(column[positions[0]]):
+        if not column or is_nothing(column[positions[0]]):
             return []
         return column if len(positions) == len(column) else [column[i] for i in positions]
 
     return [pick(column) for column in leaves.columns]
 
 
-def _is_nothing(x: Any) -> bool:
+def is_nothing(x: Any) -> bool:
     return isinstance(x, tuple) and not x

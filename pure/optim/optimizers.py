@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure.optim.recipe import Recipe, Scalar, Schedule, check_recipe
+from puremoe.pure.optim.shortcut import Recent
 from puremoe.pure.optim.state import OptimizerState, init
 from puremoe.pure.optim.step import step
 from puremoe.pure.tree import Tree
@@ -134,4 +135,4 @@ def sgd(
 
 def _optimizer(recipe: Recipe) -> Optimizer:
     check_recipe(recipe)
-    return Optimizer(partial(init, recipe), partial(step, recipe, []))
+    return Optimizer(partial(init, recipe), partial(step, recipe, Recent()))

@@ -41,6 +41,17 @@ def moments(recipe: Recipe) -> int:
     return 1 if isinstance(recipe.b1, Tensor) or recipe.b1 != 0 else 0
 
 
+def is_constant(recipe: Recipe) -> bool:
+    """Whether all leaves get the same numbers at every step, whatever the gradients' norm."""
+    numbers = recipe.lr, recipe.weight_decay, recipe.b1, recipe.b2, recipe.eps
+    return (
+        recipe.decay_mask is None
+        and recipe.max_grad_norm is None
+        and not recipe.skip_nonfinite
+        and all(isinstance(x, (int, float)) for x in numbers)
+    )
+
+
 def check_recipe(recipe: Recipe) -> None:
     name = recipe.name
     rates = tree.leaves(recipe.lr, is_leaf=_is_none)

@@ -7,23 +7,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from puremoe.kernels import adam
+from puremoe.kernels.multi_tensor import Repeat
 from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.optim import primitives
-from puremoe.pure.optim.groups import (
-    Group,
-    Leaves,
-    Seen,
-    check_donation,
-    group,
-    group_quickly,
-    line_up,
-)
+from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, line_up, select
 from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
-from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, settings, stack
+from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, is_constant, settings, stack
+from puremoe.pure.optim.shortcut import Recent, look_over, split
 from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding.collectives import pvary
 from puremoe.pure.tree import Tree
@@ -42,7 +35,7 @@ class _Call(NamedTuple):
 
 def step(
     recipe: Recipe,
-    recent: list[Seen],
+    recent: Recent,
     params: Tree,
     grads: Tree,
     state: OptimizerState,
@@ -55,14 +48,13 @@ def step(
     cuts = [] if specs is None else leaf_axes(f"{recipe.name}.step", specs, params, "params")
     call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
-    if not donate or _is_transformed(state.count):
+    if not donate or _is_transformed():
         leaves = line_up(recipe, params, grads, state)
         return _new_values(call, leaves, group(recipe, leaves, cuts))
 
     with torch.no_grad():
         is_eager = not _is_traced()
-        if is_eager and (groups := group_quickly(recipe, params, grads, state, recent)):
-            _overwrite(call, groups)
+        if is_eager and _overwrite_quickly(call, grads, recent):
             return params, state
         leaves = line_up(recipe, params, grads, state)
         groups = group(recipe, leaves, cuts)
@@ -102,14 +94,35 @@ def _varying(scalars: Scalars, axes: Axes) -> Scalars:
     return Scalars(pvary(hyper, axes), count, None if squares is None else pvary(squares, axes))
 
 
-def _overwrite(call: _Call, groups: list[Group]) -> None:
+def _overwrite_quickly(call: _Call, grads: Tree, recent: Recent) -> bool:
+    """Take the step, unless something about the leaves is out of the ordinary."""
+    is_bare = call.loss_scale is None and call.grad_norm is None
+    found = look_over(call.recipe, call.params, grads, call.state, recent.layout, is_bare)
+    if found is None:
+        recent.layout = None  # Its structure may have taken a subtree for a leaf.
+        return False
+    leaves, data, layout = found
+    if layout.repeat and is_bare:
+        layout.repeat(data, call.state.count)
+        adam.written(select(leaves, layout.members[0]))
+        call.state.count.add_(1)
+    else:
+        first, *others = _overwrite(call, split(leaves, data, layout))
+        if is_bare and not others and is_constant(call.recipe):
+            layout = layout._replace(repeat=first)
+    recent.layout = layout
+    return True
+
+
+def _overwrite(call: _Call, groups: list[Group]) -> list[Repeat | None]:
     scalars, rules = _prepare(call, groups)
-    for x, rule in zip(groups, rules, strict=True):
-        adam.update_in_place(x.columns, x.table, scalars, rule)
+    pairs = zip(groups, rules, strict=True)
+    repeats = [adam.update_in_place(x.columns, x.table, scalars, rule) for x, rule in pairs]
     taken, norm = _outcome(call, scalars.squares)
     call.state.count.add_(taken)
     if norm is not None:
         call.state.grad_norm.copy_(norm)
+    return repeats
 
 
 def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
@@ -171,12 +184,11 @@ def _check(call: _Call) -> None:
         raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
 
 
-def _is_transformed(probe: Tensor) -> bool:
+def _is_transformed() -> bool:
     """Whether a transform is running. Forward mode counts as one while a dual level is open."""
-    if internals.transforms_active():
-        return True
-    # Outside a dual level, the tensor itself comes back.
-    return not torch.compiler.is_compiling() and forward_ad.unpack_dual(probe).primal is not probe
+    return internals.transforms_active() or (
+        internals.in_forward_mode() and not torch.compiler.is_compiling()
+    )
 
 
 def _is_traced() -> bool:
