@@ -51,9 +51,13 @@ def stack(trees, dim=0):
     return tree_map(lambda *xs: torch.stack(xs, dim), *trees)
 
 
+def curved(f):
+    """`f` with curvature, so that every cotangent depends on the inputs too."""
+    return lambda *args: (f(*args) + 0.3).sin()
+
+
 def scalar(f):
-    """A loss with curvature, so that every cotangent depends on the inputs too."""
-    return lambda *args: (f(*args) + 0.3).sin().sum()
+    return lambda *args: curved(f)(*args).sum()
 
 
 def dot(a, b):
@@ -197,8 +201,12 @@ def _hessian(f, oracle, a, b):
 def _jvp_of_jvp(f, oracle, a, b):
     """`jvp` of `jvp`."""
     u, v = like((a, b), 1), like((a, b), 2)
-    actual = jvp(lambda *xs: jvp(scalar(f), xs, u)[1], (a, b), v)[1]
-    return actual, dot(autograd_hvp(scalar(oracle), (a, b), u), v)
+    actual = jvp(lambda *xs: jvp(curved(f), xs, u)[1], (a, b), v)[1]
+
+    def weighted(w):  # Entry by entry, since their sum may cancel to little but rounding.
+        return dot(autograd_hvp(lambda *xs: dot(curved(oracle)(*xs), w), (a, b), u), v)
+
+    return actual, autograd(weighted, torch.zeros_like(oracle(a, b)))[0]
 
 
 @case

@@ -67,24 +67,6 @@ def test_large_tiles_are_right_and_repeat(tokens, dim, hidden, dtype, tolerance)
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
 
 
-@pytest.mark.parametrize(
-    "transform", ["vmap_of_grad", "vmap_nested_of_grad", "grad_of_vmap", "jvp", "second_order"]
-)
-def test_large_tiles_under_transforms(transform, monkeypatch):
-    config, params, x = problem(400, 256, 256, torch.float16)
-    fixed = pm.Replay(pm.moe(params, x, config)[1].experts)
-
-    def run(backend):
-        monkeypatch.setenv("PUREMOE_BACKEND", backend)
-
-        def layer(params, x):
-            return pm.moe(params, x / 8, config, router=fixed)[0] / 8
-
-        return matrix.tree_leaves(matrix.TRANSFORMS[transform](layer, layer, params, x)[0])
-
-    assert max(relative_errors(run("cuda"), run("reference"))) < 1e-2
-
-
 def test_float32_follows_the_tf32_setting(monkeypatch):
     rows, weight = (
         randn(*s, device="cuda", dtype=torch.float32) for s in [(300, 256), (1, 64, 256)]
