@@ -24,23 +24,26 @@ def logits_step(p: Program, x: Buffer, gate: Buffer) -> Buffer:
     logits, split = p.empty((tokens, experts), torch.float32), strips.split(dim)
     warps = cdiv(tokens, strips.ROWS) * cdiv(experts, 16) * split
     grid = cdiv(warps, strips.WARPS), 32 * strips.WARPS
-    _launch(p, "gate_logits", grid, logits, x, gate, logits, split)
+    _launch(p, "gate_logits", grid, x, experts, x, gate, logits, split)
     return logits
 
 
 def add_input_gradient_step(p: Program, g: Buffer, gate: Buffer, dx: Buffer) -> None:
-    _launch(p, "gate_input_gradient", (cdiv(dx.size // 8, 256), 256), g, g, gate, dx)
+    grid = cdiv(dx.size // 8, 256), 256
+    _launch(p, "gate_input_gradient", grid, dx, gate.shape[0], g, gate, dx)
 
 
 def gradient_step(p: Program, g: Buffer, x: Buffer) -> Buffer:
     (tokens, dim), experts = x.shape, g.shape[1]
     d_gate = p.empty((experts, dim), x.dtype)
     grid = cdiv(experts, 4) * cdiv(dim, 16), 32 * min(16, cdiv(tokens, 128))
-    _launch(p, "gate_gradient", grid, g, g, x, d_gate)
+    _launch(p, "gate_gradient", grid, x, experts, g, x, d_gate)
     return d_gate
 
 
-def _launch(p: Program, name: str, grid: tuple[int, int], logits: Buffer, *args: Any) -> None:
-    """``logits [T, E]`` gives two of the sizes, and the second argument, ``[_, D]``, the third."""
-    sizes = *logits.shape, args[1].shape[1] // 8
-    p.cuda(permute.kernel(name, args[1].dtype, 8), *grid, sizes, *args)
+def _launch(
+    p: Program, name: str, grid: tuple[int, int], x: Buffer, experts: int, *args: Any
+) -> None:
+    """Each kernel starts with the sizes of the gate for tokens like ``x``."""
+    tokens, dim = x.shape
+    p.cuda(permute.kernel(name, x.dtype, 8), *grid, (tokens, experts, dim // 8), *args)
