@@ -81,8 +81,23 @@ def broadcast(prefix: Tree, tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
     values, structure = flatten(
         prefix, is_leaf=lambda x: x is None or (is_leaf is not None and is_leaf(x))
     )
-    subtrees = flatten_up_to(structure, tree)
-    return [value for value, sub in zip(values, subtrees, strict=True) for _ in leaves(sub)]
+    return [values[i] for i in owners(structure, tree)]
+
+
+def owners(prefix: Structure, tree: Tree) -> list[int]:
+    """For each leaf of ``tree``, the number of the leaf of ``prefix`` that stands above it.
+
+    They are matched by path, since an ``OrderedDict`` has its leaves in another order than a dict.
+    """
+    flatten_up_to(prefix, tree)  # For its ValueError.
+    numbers = {path: i for i, path in enumerate(prefix.paths())}
+
+    def above(path: tuple[Any, ...]) -> int:
+        while path and path not in numbers:
+            path = path[:-1]
+        return numbers[path]
+
+    return [above(path) for path in flatten(tree)[1].paths()]
 
 
 def paths(tree: Tree, root: str, *, is_leaf: IsLeaf = None) -> list[str]:

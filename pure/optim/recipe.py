@@ -134,14 +134,12 @@ def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
 def _per_leaf(recipe: Recipe, name: str, prefix: Tree, params: Tree) -> list[Any]:
     values, structure = tree.flatten(prefix)
     try:
-        below = tree.flatten_up_to(structure, params)
+        return [values[i] for i in tree.owners(structure, params)]
     except ValueError:
         raise ValueError(
             f"{recipe.name}.step: {name} must have the structure of params, or of its top levels, "
             f"but {difference(prefix, name, params, prefix=True)}"
         ) from None
-    sizes = [1 if isinstance(x, Tensor) else len(tree.leaves(x)) for x in below]
-    return [value for value, size in zip(values, sizes, strict=True) for _ in range(size)]
 
 
 def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) -> str:

@@ -106,7 +106,7 @@ def shard_optimizer(
     def step(
         params: Tree, grads: Tree, state: OptimizerState, **options: Any
     ) -> tuple[Tree, OptimizerState]:
-        if tree.flatten(grads)[1].paths() != structure.paths():
+        if {*tree.flatten(grads)[1].paths()} != {*structure.paths()}:
             raise ValueError(f"{_WHO}: {difference(grads, 'grads', params)}")
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)
         shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)

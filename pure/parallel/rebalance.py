@@ -92,11 +92,12 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
         layers = tree.flatten_up_to(prefix, x)
     except ValueError as error:
         raise _check.fail(f"order is not a prefix of x: {error}") from None
-    each = [
-        one if moves else None
+    # A layer's leaves come in its own order, but the layers need not come in the prefix's.
+    moves = [
+        iter(_per_expert(layer, _checked(one, config), gate_rows))
         for one, layer in zip(orders, layers, strict=True)
-        for moves in _per_expert(layer, _checked(one, config), gate_rows)
     ]
+    each = [orders[i] if next(moves[i]) else None for i in tree.owners(prefix, x)]
     rows = zip(
         leaves, each, leaf_specs(_check.caller, specs, x, "x"), tree.paths(x, "x"), strict=True
     )
