@@ -23,12 +23,17 @@ class MissingError(RuntimeError):
 
 def load(job: str, device: torch.device, *, cpu: bool = False) -> ModuleType:
     """The module that does ``job`` on ``device``; ``cpu`` says that the CPU library has one."""
-    return _load(job, device, cpu, os.environ.get("PUREMOE_BACKEND", ""))
+    return _load(job, device, cpu, requested())
 
 
 def name(device: torch.device, *, cpu: bool = False) -> str:
     """The name of the backend that ``load`` picks."""
-    return _choose(device, cpu, os.environ.get("PUREMOE_BACKEND", ""))
+    return _choose(device, cpu, requested())
+
+
+def requested() -> str:
+    """The user's override, which may change between calls."""
+    return os.environ.get("PUREMOE_BACKEND", "")
 
 
 @cache

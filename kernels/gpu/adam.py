@@ -13,9 +13,11 @@ from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dense, dtypes, ext
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import Rule, Scalars
 
-THREADS = 128
-UPDATE_CHUNK = 2048
-NORM_CHUNK = 16384
+THREADS = 64
+# Short chunks keep the blocks close together in memory, which is quicker by 1.5%. But with under
+# 16 bytes to read for an element, they do not repay a block's start.
+SHORT_CHUNK, LONG_CHUNK = 512, 2048
+NORM_CHUNK = 8192
 PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
 
 _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh.
@@ -23,7 +25,10 @@ _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh
 
 def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
     device, members = table.inputs[0][0].device, prod(table.batch)
-    code, options = kernel("update", *dtypes(table.inputs)), (scalars.hyper.shape[-1], *rule[1:])
+    read = sum([column[0].itemsize for column in table.inputs if column])
+    chunk = SHORT_CHUNK if read >= 16 else LONG_CHUNK
+    code = kernel("update", chunk, *dtypes(table.inputs))
+    options = scalars.hyper.shape[-1], *rule[1:]
     hyper, squares = _carried(scalars.hyper, device), _carried(scalars.squares, device)
 
     def run(data: bytearray, steps: Tensor) -> None:
@@ -33,7 +38,7 @@ def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
         for part, x in carried:
             pointers.append(address if part else _address(x))
             address += len(part)
-        leaves, chunks = extent(data, UPDATE_CHUNK)
+        leaves, chunks = extent(data, chunk)
         work = _WORK.pack(_address(memory), leaves, chunks)
         recipe = _RECIPE.pack(*pointers, *options)
         launch(code, device, members * chunks, THREADS, work, recipe, parcel)
@@ -45,7 +50,7 @@ def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
 def sum_squares(table: Table) -> Tensor:
     first, (leaves, chunks) = table.inputs[0][0], extent(table.data, NORM_CHUNK)
     device, dtype = first.device, first.dtype
-    code = kernel("sum_squares", dtype, dtype, dtype)
+    code = kernel("sum_squares", NORM_CHUNK, dtype, dtype, dtype)
     memory, parcel = _send(bytes(table.data), code, device)
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=device)
     work = _WORK.pack(_address(memory), leaves, chunks)
@@ -54,11 +59,13 @@ def sum_squares(table: Table) -> Tensor:
 
 
 @cache
-def kernel(name: str, grad: torch.dtype, param: torch.dtype, state: torch.dtype) -> Kernel:
+def kernel(
+    name: str, chunk: int, grad: torch.dtype, param: torch.dtype, state: torch.dtype
+) -> Kernel:
     types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": wide(param, state)}
     defines = [f"{key}_TYPE={C_TYPES[dtype]}" for key, dtype in types.items()]
-    defines += [f"THREADS={THREADS}", f"UPDATE_CHUNK={UPDATE_CHUNK}", f"NORM_CHUNK={NORM_CHUNK}"]
-    return Kernel("adam.cu", name, (*defines, f"PARCEL_BYTES={PARCEL_BYTES}"))
+    defines += [f"THREADS={THREADS}", f"CHUNK={chunk}", f"PARCEL_BYTES={PARCEL_BYTES}"]
+    return Kernel("adam.cu", name, (*defines,))
 
 
 def _carried(x: Tensor | None, device: torch.device) -> tuple[bytes, Tensor | None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from puremoe.kernels import backend
 from puremoe.kernels.cpu.survey import alike, survey
 from puremoe.kernels.multi_tensor import ROW, Repeat, Table, pack
 from puremoe.pure import internals
@@ -19,11 +20,12 @@ from puremoe.pure.tree import Structure, Tree
 
 
 class Layout(NamedTuple):
-    """What a step's trees look like, sizes and addresses apart."""
+    """What a step's trees look like, sizes and addresses apart, and which backend it asked for."""
 
     structure: Structure
     kinds: bytearray
     members: list[Sequence[int]]  # The positions of each group's leaves.
+    backend: str
     repeat: Repeat | None = None  # The whole step, if it is one update with constant settings.
 
 
@@ -54,13 +56,13 @@ def look_over(
     leaves = guessed or line_up(recipe, params, grads, state)
     if not leaves.columns[0] or (found := survey(leaves.columns, internals.impl_offset())) is None:
         return None
-    data, kinds = found
-    if last and kinds == last.kinds:
+    (data, kinds), requested = found, backend.requested()
+    if last and kinds == last.kinds and requested == last.backend:
         return leaves, data, last if guessed else last._replace(structure=leaves.structure)
     members = alike(kinds)
     for positions in members:
         check_leaf(recipe, leaves, positions[0])  # The survey saw that the rest are like it.
-    return leaves, data, Layout(leaves.structure, kinds, members)
+    return leaves, data, Layout(leaves.structure, kinds, members, requested)
 
 
 def split(leaves: Leaves, data: bytearray, layout: Layout) -> list[Group]:

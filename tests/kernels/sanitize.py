@@ -25,6 +25,10 @@ def layer(tokens, dim, hidden, dtype, **options):
     vmap(grad(lambda *args: loss(*args, pm.Replay(wild)), (0, 1)), (None, 0))(params, x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))
+    optimizer = pm.adamw(1e-3, state_dtype=dtype)
+    state = optimizer.init(params)
+    for _ in range(2):
+        optimizer.step(params, grads, state, donate=True)
     print(tokens, dim, hidden, dtype, options, flush=True)
 
 

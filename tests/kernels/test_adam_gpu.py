@@ -43,7 +43,7 @@ VARIANTS += [(g, p, s) for p in (F16, BF16) for g in (p, F32) for s in (p, F32)]
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
 @pytest.mark.parametrize("dtypes", VARIANTS, ids=str)
 def test_the_kernels_compile(capability, dtypes):
-    kernel = adam.kernel("update", *dtypes)
+    kernel = adam.kernel("update", adam.SHORT_CHUNK, *dtypes)
     code = nvrtc.cubin(kernel.file, kernel.defines, capability)
     assert all(f".text.{name}".encode() in code for name in ("update", "sum_squares", "upload"))
 
@@ -64,9 +64,10 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
         table, count, chunks = struct.unpack("3q", first)
         if kernel.name == "update":
             recipe = struct.unpack("7q", second)
-            chunk, rest = adam.UPDATE_CHUNK, [*map(resolve, recipe[:3]), *recipe[3:], 2, 2, 2]
+            rest = [*map(resolve, recipe[:3]), *recipe[3:], 2, 2, 2]
         else:
-            chunk, rest = adam.NORM_CHUNK, [second.data_ptr(), 2]  # 2 stands for float32.
+            rest = [second.data_ptr(), 2]  # 2 stands for float32.
+        chunk = int(dict(define.split("=") for define in kernel.defines)["CHUNK"])
         words = [resolve(table), count, chunks, blocks // chunks, chunk, 1, 0, *rest]
         function = getattr(library.load("portable"), f"puremoe_{kernel.name}")
         function(struct.pack(f"{len(words)}q", *words))

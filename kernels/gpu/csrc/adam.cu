@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   work.leaves = parcel.resolve(work.leaves);
   recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
-  const Chunk chunk = locate(work, blockIdx.x, UPDATE_CHUNK);
+  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
   const Step<Real> step(recipe, chunk);
   const Operands operands(chunk);
   const int packed = operands.aligned() ? chunk.size / WIDTH * WIDTH : 0;
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS)
     sum_squares(Work work, double* partial, const __grid_constant__ Parcel parcel) {
   work.leaves = parcel.resolve(work.leaves);
-  const Chunk chunk = locate(work, blockIdx.x, NORM_CHUNK);
+  const Chunk chunk = locate(work, blockIdx.x, CHUNK);
   const Grad* grad = input<Grad>(chunk, GRAD);
   const int packed = misalignment(grad) ? 0 : chunk.size / WIDTH * WIDTH;
   double sum = 0;

@@ -97,3 +97,10 @@ def test_no_leaf_is_kept_alive(warm):
 def test_a_used_optimizer_can_be_pickled(warm):
     optimizer, *args = warm
     assert_same(pickle.loads(pickle.dumps(optimizer)).step(*args), optimizer.step(*args))
+
+
+def test_a_change_of_backend_is_noticed(warm, monkeypatch):
+    optimizer, *args = warm
+    monkeypatch.setenv("PUREMOE_BACKEND", "abacus")
+    with pytest.raises(ValueError, match="PUREMOE_BACKEND names 'abacus'"):
+        optimizer.step(*args, donate=True)
