@@ -15,7 +15,7 @@ from puremoe.kernels.reference.adam import Rule, Scalars
 
 THREADS = 64
 # Short chunks keep the blocks close together in memory, which is quicker by 1.5%. But with under
-# 16 bytes to read for an element, they do not repay a block's start.
+# 12 bytes to read for an element, they do not repay a block's start.
 SHORT_CHUNK, LONG_CHUNK = 512, 2048
 NORM_CHUNK = 8192
 PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
@@ -26,7 +26,7 @@ _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh
 def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
     device, members = table.inputs[0][0].device, prod(table.batch)
     read = sum([column[0].itemsize for column in table.inputs if column])
-    chunk = SHORT_CHUNK if read >= 16 else LONG_CHUNK
+    chunk = SHORT_CHUNK if read >= 12 else LONG_CHUNK
     code = kernel("update", chunk, *dtypes(table.inputs))
     options = scalars.hyper.shape[-1], *rule[1:]
     hyper, squares = _carried(scalars.hyper, device), _carried(scalars.squares, device)
