@@ -5,7 +5,9 @@ stand alone: it takes every tensor that a transform knows of as an argument, and
 meshes, autocast state and ``vmap`` with it.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -21,8 +23,6 @@ from puremoe.transforms.arguments import Template, check_callable, take_tensors
 from puremoe.transforms.reverse import pull_back
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
-
-_UNSET = object()
 
 
 def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -63,17 +63,19 @@ def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -
         return f(*args, **kwargs)
     autocast = ambient.autocast_state({x.device for x in tensors})
     results: list[Template] = []
+    # The first run is of the caller's own functions, and each later one of a fresh copy.
+    first, structure = [[f, *template.leaves]], template.structure
+    pinned = _pinned(first[0], {})
 
     def flat(tensors: Sequence[Tensor]) -> list[Tensor]:
-        args, kwargs, frames = template.fill(tensors)
+        f, *leaves = first.pop() if first else _pinned(pinned, {})
+        args, kwargs, frames = Template(structure, leaves).fill(tensors)
         with ambient.autocast_as(autocast):
             outputs, result = take_tensors(mesh.call_within(frames, lambda: f(*args, **kwargs)))
         results[:] = [result]
         return outputs
 
-    variables = _variables(f)
     outputs = _Recompute.apply(_Stack(), flat, *tensors)
-    f = _pinned(f, variables)  # What ``flat`` calls from now on.
     return results[0].fill(outputs)
 
 
@@ -151,23 +153,39 @@ class _Recompute(torch.autograd.Function):
         return _Recompute.apply(stack, mapped, *tensors), tuple(out_dims)
 
 
-def _variables(f: Callable[..., Tree]) -> list[Any]:
-    """The values that a Python function closes over, with ``_UNSET`` for those that have none."""
-    cells = f.__closure__ or () if isinstance(f, FunctionType) else ()
-    return [_UNSET if cell == CellType() else cell.cell_contents for cell in cells]
+def _pinned(values: Iterable[Any], copies: dict[int, Any]) -> list[Any]:
+    return [_pin(x, copies) for x in values]
 
 
-def _pinned(f: Any, before: list[Any]) -> Callable[..., Tree]:
-    """``f`` with the values that its variables have now, though a loop goes on to rebind them.
+def _pin(x: Any, copies: dict[int, Any]) -> Any:
+    """A function with its variables as they are now, whatever rebinds them; anything else as it is.
 
-    Those that ``f`` has itself assigned since ``before`` stay shared.
+    The functions that it wraps are pinned too. ``copies`` holds those of functions and cells by
+    their ids, so that recursion ends and a variable that was shared stays shared.
     """
-    if not before:
-        return f
-    cells = tuple(
-        CellType(now) if now is then and now is not _UNSET else cell
-        for cell, now, then in zip(f.__closure__, _variables(f), before, strict=True)
-    )
-    pinned = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
-    pinned.__kwdefaults__ = f.__kwdefaults__
-    return pinned
+
+    def pin_values(named: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(named, _pinned(named.values(), copies), strict=True))
+
+    if type(x) is partial:
+        return partial(*_pinned((x.func, *x.args), copies), **pin_values(x.keywords))
+    if not isinstance(x, FunctionType) or _is_global(x):
+        return x
+    if id(x) not in copies:
+        cells = x.__closure__ or ()
+        new = [cell for cell in cells if id(cell) not in copies]
+        copies.update({id(cell): CellType() for cell in new})
+        closure = tuple(copies[id(cell)] for cell in cells)
+        copy = copies[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, None, closure)
+        copy.__defaults__ = tuple(_pinned(x.__defaults__ or (), copies)) or None
+        copy.__kwdefaults__ = pin_values(x.__kwdefaults__ or {}) or None
+        copy.__dict__ = pin_values(x.__dict__)
+        for cell in new:
+            if cell != CellType():
+                copies[id(cell)].cell_contents = _pin(cell.cell_contents, copies)
+    return copies[id(x)]
+
+
+def _is_global(f: FunctionType) -> bool:
+    """Such a function was made in no loop, and a copy would fail a test like ``f is F.relu``."""
+    return getattr(sys.modules.get(f.__module__), "__dict__", {}).get(f.__qualname__) is f

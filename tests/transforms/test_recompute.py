@@ -1,5 +1,6 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -85,21 +86,52 @@ def test_closures_of_an_outer_transform():
             f(outer, randn(3))
 
 
-def test_a_loop_may_rebind_what_the_function_closes_over():
-    calls = scale = 0
+WRAPPED = {
+    "itself": pm.remat,
+    "closure": lambda f: pm.remat(lambda x: f(x)),
+    "default": lambda f: pm.remat(lambda x, f=f: f(x)),
+    "argument": lambda f: partial(pm.remat(lambda f, x: f(x)), f),
+    "partial": lambda f: pm.remat(partial(f)),
+    "vmap": lambda f: pm.remat(vmap(f)),
+    "remat": lambda f: pm.remat(pm.remat(f)),
+    "shard_map": lambda f: pm.remat(
+        pm.shard_map(f, pm.simulated_mesh(dp=2), in_specs=pm.P("dp"), out_specs=pm.P("dp"))
+    ),
+}
 
-    def block(x):
-        nonlocal calls
-        calls += 1
-        return scale * x
 
+@pytest.mark.parametrize("wrap", WRAPPED.values(), ids=WRAPPED)
+def test_a_loop_may_rebind_what_the_function_closes_over(wrap):
     def f(x):
-        nonlocal scale
-        for scale in (2.0, 3.0):  # noqa: B007
-            x = pm.remat(block)(x)
-        return x
+        for scale in (2.0, 3.0):
+            x = wrap(lambda x: scale * x)(x)  # noqa: B023
+        return x.sum()
 
-    assert (grad(f)(torch.tensor(1.0)), calls) == (6, 4)
+    assert grad(f)(torch.ones(2)).tolist() == [6, 6]
+
+
+def test_the_function_may_rebind_what_it_closes_over():
+    key = pm.key(0)
+
+    def draw():
+        nonlocal key
+        key, drawn = pm.split(key, 2)
+        return drawn
+
+    x = torch.ones(8, requires_grad=True)
+    y = pm.remat(lambda x: x * pm.uniform(draw(), x.shape))(x)
+    for _ in range(2):
+        close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], y)
+    close(key, pm.split(pm.key(0), 2)[0])
+
+
+def test_a_second_run_sees_recursion_and_the_same_global_functions():
+    activation = F.silu
+
+    def power(x, n=3):
+        return x * power(x, n - 1) if n else float(activation is F.silu)
+
+    assert grad(pm.remat(power))(torch.tensor(2.0)) == 12
 
 
 @pytest.mark.transforms
