@@ -1,6 +1,8 @@
 """Taking a call's arguments apart, and naming them in errors."""
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +27,30 @@ def take_tensors(values: Tree) -> tuple[list[Tensor], Template]:
     leaves, structure = tree.flatten(values)
     others = [None if isinstance(x, Tensor) else x for x in leaves]
     return [x for x in leaves if isinstance(x, Tensor)], Template(structure, others)
+
+
+def check_no_hidden_tensor(who: str, result: Tree, given: Sequence[Any]) -> None:
+    """Refuse a leaf of ``result`` that has a tensor inside, unless it is one of the ``given``."""
+    for i, x in enumerate(tree.leaves(result)):
+        if not isinstance(x, Tensor) and all(x is not y for y in given) and _holds_tensor(x):
+            raise TypeError(
+                f"{who}: {tree.paths(result, 'result')[i]} is a {type(x).__name__}, which holds a "
+                f"tensor where {who} cannot follow it. Return tensors in dicts, lists, tuples, "
+                "named tuples or registered classes."
+            )
+
+
+def _holds_tensor(x: Any) -> bool:
+    pending, seen = [x], set()
+    while pending:
+        x = pending.pop()
+        if isinstance(x, Tensor):
+            return True
+        # Classes, modules and a function's globals lead to the whole program.
+        if id(x) not in seen and not isinstance(x, (type, ModuleType)):
+            seen.add(id(x))
+            pending += x.__closure__ or () if isinstance(x, FunctionType) else gc.get_referents(x)
+    return False
 
 
 def is_differentiable(x: Any) -> bool:

@@ -19,7 +19,12 @@ from puremoe.kernels import ambient
 from puremoe.pure import internals
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree
-from puremoe.transforms.arguments import Template, check_callable, take_tensors
+from puremoe.transforms.arguments import (
+    Template,
+    check_callable,
+    check_no_hidden_tensor,
+    take_tensors,
+)
 from puremoe.transforms.reverse import pull_back
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -76,7 +81,9 @@ def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -
         return outputs
 
     outputs = _Recompute.apply(_Stack(), flat, *tensors)
-    return results[0].fill(outputs)
+    result = results[0].fill(outputs)
+    check_no_hidden_tensor("remat", result, template.leaves)  # It would have no gradient.
+    return result
 
 
 class _Stack:

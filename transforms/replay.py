@@ -15,7 +15,7 @@ from puremoe.kernels import graphs
 from puremoe.kernels.multi_tensor import find_overlap
 from puremoe.pure import internals, tree
 from puremoe.pure.tree import Structure, Tree
-from puremoe.transforms.arguments import leaf_name, take_tensors
+from puremoe.transforms.arguments import check_no_hidden_tensor, leaf_name, take_tensors
 
 # Copying a smaller result takes no longer than launching the copy.
 LEND_BYTES = 16 << 20
@@ -83,6 +83,7 @@ class Replay:
         for i in self.copied:
             if before[i] != after[i]:
                 raise ValueError(f"cuda_graph: the function writes to {self._name(i)}; donate it")
+        check_no_hidden_tensor("cuda_graph", result, self.arguments.leaves)
         for name, y in zip(tree.paths(result, "result"), tree.leaves(result), strict=True):
             if isinstance(y, Tensor) and y.device != self.device:
                 raise ValueError(f"cuda_graph: {name} is on {y.device}, and not on {self.device}")

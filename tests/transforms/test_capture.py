@@ -1,5 +1,7 @@
 """Each test runs on a GPU, and on the CPU with a stand-in for the graph."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.func import grad, vmap
@@ -199,6 +201,7 @@ def test_bad_input(gpu):
         (torch.add, (), (x, torch.ones((), device="meta")), r"args\[1\] is on meta"),
         (lambda x: x.to("meta"), (), (x,), "result is on meta"),
         (lambda x: x * tracked, (), (x,), "result has requires_grad"),
+        (lambda x: SimpleNamespace(y=-x), (), (x,), "result is a SimpleNamespace, which holds"),
         (torch.add, (), (x, {1}), r"args\[1\] is a set, which cannot be hashed"),
     ):
         with pytest.raises((ValueError, TypeError), match=f"cuda_graph: .*{message}"):

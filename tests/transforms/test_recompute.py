@@ -1,5 +1,6 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 from functools import partial
 
 import pytest
@@ -161,6 +162,20 @@ def test_impure_functions_raise(device):
         grad(lambda x: pm.remat(F.dropout)(x).sum())(x)
     with pytest.raises(ValueError, match="writes to an argument"):
         pm.remat(torch.Tensor.exp_)(2 * x.requires_grad_())
+
+
+def test_a_result_may_not_hide_a_tensor():
+    x = randn(3).requires_grad_()
+    for box in (
+        make_dataclass("Output", ["y"]),
+        make_dataclass("Output", ["y"], slots=True),
+        lambda y: torch.distributions.Normal(y, 1.0),
+        lambda y: lambda: y,
+    ):
+        with pytest.raises(TypeError, match=r"remat: result\[1\] is a \w+, which holds a tensor"):
+            pm.remat(lambda x, box: (x, box(x.sin())))(x, box)
+    given, config = torch.nn.Linear(1, 1), pm.MoEConfig(4, 3, 4, pm.TopK(2), F.silu)
+    assert pm.remat(lambda x, given: (x, given, config))(x, given)[1:] == (given, config)
 
 
 @pytest.mark.parametrize("enabled", [True, False])
