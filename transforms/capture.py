@@ -42,7 +42,7 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
         donated = resolve("cuda_graph", "donate", positions, len(args))
         if torch.compiler.is_compiling() or internals.transforms_active():
             return f(*args, **kwargs)
-        leaves, structure = tree.flatten((args, kwargs))
+        leaves, structure = _flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         devices = {x.device for x in tensors}
         if not any(map(graphs.can_capture, devices)) or internals.in_forward_mode():
@@ -64,6 +64,19 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
         return replay(tensors)
 
     return graphed
+
+
+def _flatten(values: Tree) -> tuple[list[Any], Hashable]:
+    """The leaves, and the structure with each dict's order, which a function can see."""
+    orders = []
+
+    def note_order(node: Any) -> bool:
+        if isinstance(node, dict):
+            orders.append(tuple(node))
+        return False
+
+    leaves, structure = tree.flatten(values, is_leaf=note_order)
+    return leaves, (structure, *orders)
 
 
 def _signature(leaf: Any) -> tuple[Any, ...]:

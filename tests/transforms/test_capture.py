@@ -80,6 +80,16 @@ def test_one_graph_for_each_set_of_shapes_and_constants(gpu):
     assert (gpu.captures, gpu.replays) == (3, 5)
 
 
+def test_each_order_of_keys_has_its_own_graph(gpu):
+    f = pm.cuda_graph(lambda xs, **more: torch.cat([*xs[0].values(), *more.values()]))
+    a, b = gpu.tensor(1), gpu.tensor(2)
+    for _ in range(2):
+        assert f([{"a": a, "b": b}], a=a, b=b).tolist() == [1, 2, 1, 2]
+        assert f([{"b": b, "a": a}], a=a, b=b).tolist() == [2, 1, 1, 2]
+        assert f([{"a": a, "b": b}], b=b, a=a).tolist() == [1, 2, 2, 1]
+    assert gpu.captures == 3
+
+
 def test_autocast_has_its_own_graph(gpu):
     f, x = pm.cuda_graph(lambda x: x @ x), gpu.tensor(1)[None]
     with torch.autocast(gpu.device.type, torch.bfloat16):
