@@ -75,7 +75,8 @@ class Replay:
 
     def _rehearse(self) -> None:
         """Run the function on copies, and refuse what a replay would get wrong in silence."""
-        inputs = [x.clone() for x in self.inputs]
+        with torch.inference_mode(False):  # Or the copies would not count the writes to them.
+            inputs = [x.clone() for x in self.inputs]
         before = internals.versions(inputs)
         args, kwargs = self.arguments.fill(inputs)
         result = self.f(*args, **kwargs)

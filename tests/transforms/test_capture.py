@@ -219,6 +219,15 @@ def test_bad_input(gpu):
     assert x.tolist() == [1, 2]
 
 
+@torch.inference_mode()
+def test_a_write_is_noticed_in_inference_mode(gpu):
+    cache = gpu.tensor(1, 2)
+    with pytest.raises(ValueError, match=r"writes to args\[0\]; donate it"):
+        pm.cuda_graph(torch.Tensor.neg_)(cache)
+    pm.cuda_graph(torch.Tensor.neg_, donate=0)(cache)
+    assert cache.tolist() == [-1, -2]
+
+
 def test_warns_of_a_graph_for_every_call(gpu):
     f = pm.cuda_graph(torch.add)
     with pytest.warns(RuntimeWarning, match="it has made 16 graphs"):
