@@ -109,7 +109,8 @@ def _shares(weights: list[Tensor]) -> tuple[Tensor, ...]:
     for weight in weights:
         _check.tensor("the weight of a slice", weight, ())
     stacked = torch.stack(weights).double()
-    return (stacked / stacked.sum()).unbind()
+    total = stacked.sum()
+    return (stacked / total.where(total != 0, 1)).unbind()
 
 
 def _leaf_dims(in_dims: Tree, args: tuple[Any, ...]) -> list[int | None]:

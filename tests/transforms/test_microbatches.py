@@ -33,6 +33,16 @@ def test_weights_count_real_tokens():
     close(f(w, x, mask), (loss(w, x, mask), *matrix.autograd(lambda w: loss(w, x, mask), w)))
 
 
+def test_a_batch_with_no_real_token_gives_zeros():
+    def loss(w, mask):
+        return (w * mask).sum() / mask.sum().clamp(min=1)
+
+    f = pm.accumulate(
+        pm.value_and_grad(loss), microbatches=2, in_dims=(None, 0), weight=lambda _, m: m.sum()
+    )
+    assert f(randn(), torch.zeros(4, dtype=torch.bool)) == (0, 0)
+
+
 def test_sums_in_float32():
     x = torch.ones(600, dtype=torch.bfloat16)  # A bfloat16 sum of these shares stops at 0.5.
     f = pm.accumulate(lambda x: (x.mean(), x.long().sum()), microbatches=600, in_dims=0)
