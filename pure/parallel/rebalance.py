@@ -21,7 +21,7 @@ from puremoe.pure.tree import Tree
 _check = Checker("move_experts")
 
 # The parameters of each gate that have a row for each expert.
-_GATE_ROWS = {LinearGate: ("weight", "bias"), CosineGate: ("keys",)}
+_GATE_ROWS: dict[type, tuple[str, ...]] = {LinearGate: ("weight", "bias"), CosineGate: ("keys",)}
 
 
 def place_experts(load: Tensor, ranks: int, *, tolerance: float = 0.01) -> Tensor:
@@ -107,14 +107,14 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
 def _gate_rows(config: MoEConfig) -> tuple[str, ...]:
     """Raise unless it is known that the layer treats its experts alike, whatever their numbers."""
     router = config.router
-    if not isinstance(router, (TopK, Sinkhorn, ExpertChoice)) or getattr(router, "groups", None):
+    # Exact types: a subclass may have rules or parameters of its own for each expert.
+    if type(router) not in (TopK, Sinkhorn, ExpertChoice) or getattr(router, "groups", None):
         raise _check.fail(
             f"the router {router!r} may choose by an expert's number, so moving experts could "
             "change the function. TopK without groups, Sinkhorn and ExpertChoice do not."
         )
-    for kind, rows in _GATE_ROWS.items():
-        if isinstance(config.gate, kind):
-            return rows
+    if type(config.gate) in _GATE_ROWS:
+        return _GATE_ROWS[type(config.gate)]
     raise _check.fail(
         f"it is not known which parameters of the gate {config.gate!r} belong to which expert"
     )

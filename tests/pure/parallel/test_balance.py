@@ -129,7 +129,10 @@ def test_ranks_must_agree_on_the_order(world):
 def test_a_move_that_could_change_the_function_is_refused():
     params, order = random_params(CONFIG), torch.randperm(8)
     grouped = replace(CONFIG, router=pm.TopK(2, groups=2, keep_groups=1))
+    router, gate = type("Own", (pm.TopK,), {})(2), type("Own", (pm.LinearGate,), {})()
     for args, message in [
+        ((params, order, replace(CONFIG, router=router)), "may choose by an expert's number"),
+        ((params, order, replace(CONFIG, gate=gate)), "which parameters of the gate"),
         ((params, order, grouped), "may choose by an expert's number"),
         ((params, order, replace(CONFIG, gate=lambda p, x: x)), "which parameters of the gate"),
         ((params, order.clamp(max=6), CONFIG), "must name each expert once"),
