@@ -147,6 +147,16 @@ def test_a_sharded_step_is_differentiable_in_its_rate_and_gradients(world, trans
     check(transform, lambda *a: flat(mapped(*a, params)), whole, randn().abs(), like(params, 1))
 
 
+@on("gloo")
+def test_tied_parameters_cannot_be_donated(world):
+    mesh, w = world.mesh(dp=2, ep=2), torch.ones(4)
+    params, grads = {"a": w, "b": w.detach()}, {"a": randn(4).float(), "b": randn(4).float()}
+    init, step, _ = pm.shard_optimizer(pm.sgd(0.1), params, mesh, P(), axis="dp", sum_over=())
+    with pytest.raises(ValueError, match=r'params\["a"\] and params\["b"\] share memory'):
+        mesh.run(lambda: step(params, grads, init(params), donate=True), None)
+    assert w.tolist() == [1] * 4
+
+
 def test_bad_arguments_are_refused():
     mesh, params = pm.simulated_mesh(dp=2, ep=2), {"w": torch.ones(4)}
 
