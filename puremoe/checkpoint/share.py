@@ -105,7 +105,8 @@ class Share:
         copy = self._position([axis for axis in self.axes if axis not in spec.axes])[1]
         if type(x) in VALUES:
             return Leaf(name, x, [], copy)
-        if isinstance(x, ARRAYS) and x.dtype.kind in "biufc":
+        # A masked array would lose its mask.
+        if isinstance(x, ARRAYS) and x.dtype.kind in "biufc" and not np.ma.isMaskedArray(x):
             x = torch.from_numpy(np.array(x))
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
             kind = f"{x.layout} tensor" if type(x) is Tensor else type(x).__name__

@@ -147,6 +147,8 @@ def test_a_refused_save_changes_nothing(tmp_path):
         pm.save(tmp_path, {"f": len})
     with pytest.raises(TypeError, match=r"tree\[0\] is a torch.sparse_coo tensor"):
         pm.save(tmp_path, [torch.eye(2).to_sparse()])
+    with pytest.raises(TypeError, match=r"tree\[0\] is a MaskedArray"):
+        pm.save(tmp_path, [np.ma.array([1, 2], mask=[False, True])])
     with pytest.raises(ValueError, match=r"tree\[0\] is on the meta device"):
         pm.save(tmp_path, [torch.empty(2, device="meta")])
     with pytest.raises(ValueError, match="pass mesh="):
