@@ -150,7 +150,8 @@ def _merge(reports: list[Json], check_replicated: bool) -> Json:
     leaves = reports[0]["leaves"]
     for rank, report in enumerate(reports):
         for name in sorted(leaves.keys() | report["leaves"].keys()):
-            first, other = (_summary(each.get(name)) for each in (leaves, report["leaves"]))
+            pair = leaves.get(name), report["leaves"].get(name)
+            first, other = (_summary(leaf, check_replicated) for leaf in pair)
             if first != other:
                 raise ValueError(
                     f"save: tree{name} is {first} on rank 0, but {other} on rank {rank}"
@@ -170,10 +171,12 @@ def _merge(reports: list[Json], check_replicated: bool) -> Json:
     return {"files": files, "leaves": merged}
 
 
-def _summary(leaf: Json | None) -> str:
+def _summary(leaf: Json | None, with_value: bool) -> str:
     if leaf is None:
         return "missing"
-    return repr(leaf["value"]) if "value" in leaf else f"{leaf['dtype']} {leaf['shape']}"
+    if "value" in leaf:
+        return repr(leaf["value"]) if with_value else "a number or a string"
+    return f"{leaf['dtype']} {leaf['shape']}"
 
 
 def _commit(folder: Path, shards: str, contents: Json, draft: ExitStack) -> None:

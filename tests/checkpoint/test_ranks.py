@@ -74,6 +74,8 @@ def test_training_stopped_on_two_ranks_goes_on_on_one_or_four(tmp_path):
 def fail_together(world, folder):
     mesh, mine = world.mesh(ep=2), {"w": torch.full((2,), float(world.rank))}
     sharded = {"mesh": mesh, "specs": P("ep")}
+    pm.save(folder, {"seconds": 1.5 + world.rank}, mesh=mesh, check_replicated=False)
+    assert pm.load(folder, like={"seconds": 0.0}, mesh=mesh) == {"seconds": 1.5}
     pm.save(folder, mine, **sharded)
     with pytest.raises(ValueError, match=r'copies of tree\["w"\] differ'):
         pm.save(folder, mine, mesh=mesh)
