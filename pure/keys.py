@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
-from puremoe.kernels.precision import wide
+from puremoe.kernels.precision import cast, wide
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 Shape = Sequence[int] | int
@@ -55,6 +55,8 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
     check_key("fold_in", key)
     if isinstance(data, float) or (isinstance(data, Tensor) and data.is_floating_point()):
         raise ValueError(f"fold_in: data must be an integer, but is {data!r}")
+    if isinstance(data, Tensor):
+        data = cast(data, torch.int64)  # A vector's narrower dtype would win over the key's.
     # Hashing first keeps nearby seeds with nearby numbers from meeting.
     return _join(_philox(_join(_philox(key, 1, _FOLD))[0] ^ data, 1, _FOLD))[..., 0]
 
@@ -95,10 +97,15 @@ def bernoulli(
 ) -> Tensor:
     """Draw ``True`` with probability ``p``. The shape and device default to those of ``p``."""
     if isinstance(p, Tensor):
-        shape, device = p.shape if shape is None else shape, device or p.device
+        shape = p.shape if shape is None else shape
+        device = p.device if device is None else device
     elif not 0 <= p <= 1:
         raise ValueError(f"bernoulli: p must be from 0 to 1, but is {p}")
-    return uniform(key, () if shape is None else shape, dtype=torch.float32, device=device) < p
+    draws = uniform(key, () if shape is None else shape, dtype=torch.float32, device=device)
+    heads = draws < p
+    if heads.shape != draws.shape:  # Its entries would share draws.
+        raise ValueError(f"bernoulli: p must broadcast to {list(draws.shape)}; leave shape out")
+    return heads
 
 
 def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -68,6 +68,12 @@ def test_seeds_and_folded_numbers_can_be_mapped():
     assert mapped.tolist() == [int(pm.fold_in(pm.key(i), i)) for i in range(4)]
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8], ids=str)
+def test_folding_in_a_vector_uses_the_whole_key(dtype):
+    folded = pm.fold_in(pm.key(0), torch.arange(3, dtype=dtype))
+    assert folded.tolist() == [int(pm.fold_in(pm.key(0), i)) for i in range(3)]
+
+
 def test_derived_keys_are_all_different():
     roots = [pm.key(seed) for seed in range(30)]
     derived = [pm.split(key, 30) for key in roots]
@@ -101,6 +107,7 @@ def test_bernoulli_takes_a_tensor_of_chances():
         (lambda: pm.normal(pm.split(pm.key(0), 2)), r"key is a torch.int64 tensor \[2\]"),
         (lambda: pm.fold_in(pm.key(0), 0.5), "data must be an integer"),
         (lambda: pm.bernoulli(pm.key(0), 2), "p must be from 0 to 1"),
+        (lambda: pm.bernoulli(pm.key(0), torch.ones(3), (2, 1)), r"broadcast to \[2, 1\]"),
     ],
 )
 def test_errors(call, message):
