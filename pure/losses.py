@@ -44,7 +44,7 @@ def balance_loss(
 
     probs = masked(routing.probs, routing.mask)
     if relative:
-        chosen = probs.gather(-1, routing.experts).sum(-1, keepdim=True)
+        chosen = probs.gather(-1, masked(routing.experts, routing.mask)).sum(-1, keepdim=True)
         probs = probs / chosen.where(routing.mask[..., None], 1)
     experts = routing.experts[..., :1] if choices == "first" else routing.experts
     k, mask = experts.shape[-1], routing.mask.reshape(shape)
@@ -96,12 +96,15 @@ def load_importance_loss(
     routing = checked("load_importance_loss", routing)
     clean = masked(routing.clean_logits, routing.mask)
     probs = clean.softmax(-1)
-    threshold = masked(routing.logits, routing.mask).gather(-1, routing.experts[..., -1:])
+    last = masked(routing.experts[..., -1:], routing.mask)
+    threshold = masked(routing.logits, routing.mask).gather(-1, last)
     chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
 
     def spread(x: Tensor) -> Tensor:
         totals = total(token_sum(masked(x, routing.mask)), axis)
-        variance = (totals - totals.mean()).square().sum() / max(len(totals) - 1, 1)
-        return variance / (totals.mean().square() + 1e-10)
+        # Not a scalar: torch gives a float32 scalar plus a Python float a float64 tangent.
+        mean = totals.mean(0, keepdim=True)
+        variance = (totals - mean).square().sum() / max(len(totals) - 1, 1)
+        return (variance / (mean.square() + 1e-10)).squeeze(0)
 
     return (spread(probs) + spread(chances)) / 2

@@ -71,9 +71,8 @@ def checked(caller: str, routing: Routing) -> Routing:
     if mask is None:
         mask = torch.ones(logits.shape[:-1], dtype=torch.bool, device=logits.device)
     logits = cast(logits, wide(logits.dtype))
-    if probs is None:
-        probs = masked(logits, mask).softmax(-1)
-    clean_logits = logits if clean_logits is None else clean_logits
+    probs = masked(logits, mask).softmax(-1) if probs is None else cast(probs, logits.dtype)
+    clean_logits = logits if clean_logits is None else cast(clean_logits, logits.dtype)
     return Routing(cast(experts, torch.int64), weights, kept, logits, probs, mask, clean_logits)
 
 

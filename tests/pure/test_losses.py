@@ -76,7 +76,7 @@ def test_balance_is_one_for_uniform_routing(k, score):
 def by_hand(logits, mask):
     """A user's routing, which has left its padding as it was."""
     experts, weights, kept, *_ = pm.TopK(2)(logits, mask=mask)
-    return pm.Routing(experts, weights, kept, logits, mask=mask)
+    return pm.Routing(experts.where(kept, -1), weights, kept, logits, mask=mask)
 
 
 @pytest.mark.parametrize("router", [pm.TopK(2), by_hand])
@@ -103,6 +103,22 @@ def test_with_no_real_tokens_everything_is_zero(name, tokens, device):
         logits
     )
     assert value == 0 and not slopes.any()
+
+
+@pytest.mark.parametrize("name", [name for name in MEASURES if name != "dropped"])
+def test_hessian_vector_products_in_float32(name):
+    slope = grad(lambda z: MEASURES[name](pm.TopK(2)(z)))
+    logits, direction = randn(2, 2, 5, 4)
+    actual = torch.func.jvp(slope, (logits.float(),), (direction.float(),))[1]
+    assert_close(actual, torch.func.jvp(slope, (logits,), (direction,))[1].float())
+
+
+def test_a_routing_in_16_bits_is_summed_in_float32():
+    logits = randn(2048, 4, dtype=torch.float16)
+    exact = pm.TopK(2)(logits)
+    narrow = exact._replace(logits=logits, probs=exact.probs.half(), clean_logits=logits)
+    assert_close(pm.balance_loss(narrow), pm.balance_loss(exact), atol=0, rtol=1e-4)
+    assert_close(*(pm.load_importance_loss(r, 0.5) for r in (narrow, exact)), atol=0, rtol=0)
 
 
 def test_balance_does_not_grow_with_repeated_micro_batches():
