@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from puremoe.kernels.precision import cast
 from puremoe.pure import keys
@@ -82,7 +81,13 @@ class CosineGate:
             "log_scale": (),
         }
         Checker("moe").params('params["router"]', params, shapes, x)
-        query = F.normalize(wide_linear(x, params["projection"]) + params["bias"], dim=-1)
-        cosines = wide_linear(query, F.normalize(cast(params["keys"], query.dtype), dim=-1))
+        query = _unit(wide_linear(x, params["projection"]) + params["bias"])
+        cosines = wide_linear(query, _unit(cast(params["keys"], query.dtype)))
         log_scale = cast(params["log_scale"], query.dtype).clamp(max=math.log(self.max_scale))
         return cosines * log_scale.exp()
+
+
+def _unit(x: Tensor) -> Tensor:
+    """Rows of length 1. Padding gives zero rows, where ``normalize`` has NaN second derivatives."""
+    squares = x.square().sum(-1, keepdim=True)
+    return x / squares.where(squares > 1e-24, 1).sqrt()

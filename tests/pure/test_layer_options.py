@@ -200,6 +200,17 @@ def test_nan_in_padding_reaches_no_output_and_no_gradient(router, backend):
     assert not y[~mask].any() and not dx[~mask].any()
 
 
+def test_a_new_cosine_gate_has_second_derivatives_despite_padding():
+    config = pm.MoEConfig(4, 3, 4, pm.TopK(2), gate=pm.CosineGate(3))
+    params = pm.init_moe(KEY, config, dtype=torch.float64)  # Its bias is still zero.
+    mask = torch.arange(5) < 3
+
+    def padded(params, x):
+        return pm.moe(params, x, config, mask=mask)[0][:3]
+
+    check("second_order", padded, lambda p, x: pm.moe(p, x[:3], config)[0], params, randn(5, 4))
+
+
 @pytest.mark.parametrize("activation", ["swiglu", F.softplus])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_lowers_the_experts_and_not_the_router(dtype, activation, device):
