@@ -64,6 +64,8 @@ def moe(
     (torch.Size([3, 5, 8]), torch.Size([3, 5, 2]))
     """
     _check_arguments(params, x, config, mask)
+    if router is not None and (isinstance(router, Soft) or isinstance(config.router, Soft)):
+        config = replace(config, router=router)  # Soft widens the gate, and rules out some options.
     if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
         config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
     ranks = None if axis is None else Ranks(axis, config)
@@ -197,7 +199,8 @@ def _route(
         _check.tensor("routing.logits", routing.logits, logits.shape)
         if mask is not None:
             routing = routing._replace(kept=routing.kept & mask[:, None], mask=routing.mask & mask)
-    slots = router.slots(*logits.shape) if isinstance(router, ExpertChoice) else None
+    # A subclass may keep more than that, and the plan would have no rows for the rest.
+    slots = router.slots(*logits.shape) if type(router) is ExpertChoice else None
     if config.capacity is None:
         return routing, bounded_plan(routing, None, None, slots)
     lottery = None if key is None else keys.fold_in(key, 0)

@@ -91,4 +91,5 @@ class Scoring:
         kept = torch.ones(experts.shape, dtype=torch.bool, device=experts.device)
         if mask is not None:
             kept = kept & mask[..., None]
-        return Routing(experts, masked(weights, mask), kept, logits, probs, kept[..., 0], logits)
+        real = kept[..., 0].clone()  # A router built on this one may drop choices in place.
+        return Routing(experts, masked(weights, mask), kept, logits, probs, real, logits)

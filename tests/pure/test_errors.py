@@ -53,6 +53,8 @@ VALUE_ERRORS = {
     "router is 2; pass a router": lambda: config(router=2),
     "shared_gate is set, but shared_hidden is 0": lambda: config(shared_gate=True),
     "Soft takes neither a capacity": lambda: config(router=pm.Soft(), capacity=2),
+    "neither a capacity nor a weighting": lambda: moe(config=config(capacity=2), router=pm.Soft()),
+    "output has shape [3, 4], but must be [3, 8]": lambda: moe(router=pm.Soft(2)),
     "groups is 3, which does not divide 4": lambda: config(
         router=pm.TopK(1, groups=3, keep_groups=1)
     ),

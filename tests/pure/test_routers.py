@@ -105,6 +105,25 @@ def test_expert_choice(device):
     assert pm.routing_stats(routing).load.tolist() == [6] * 4
 
 
+def test_a_subclass_of_expert_choice_may_keep_more_than_its_slots():
+    class NoneLeftOut(pm.ExpertChoice):
+        def __call__(self, logits, **options):
+            routing = super().__call__(logits, **options)
+            return routing._replace(kept=routing.kept | (torch.arange(4) == 0))
+
+    config = pm.MoEConfig(6, 5, 4, NoneLeftOut(0.1))
+    params, x = random_params(config), randn(14, 6)
+    y, routing = pm.moe(params, x, config)
+    assert y.any(-1).all()
+    assert_close(y, pm.moe(params, x, config, router=lambda *_, **__: routing)[0])
+
+
+def test_dropping_a_choice_in_place_does_not_mask_its_token():
+    routing = pm.TopK(2)(randn(5, 4))
+    routing.kept[:3] = False
+    assert pm.routing_stats(routing).dropped == 6
+
+
 def test_sinkhorn(device):
     logits = randn(64, 4, device=device) + torch.tensor([3.0, 1, 0, 0], device=device)
     plan = logits.exp()
@@ -157,6 +176,15 @@ def test_soft_moe(device):
     assert_close(y[1, :3], oracle.soft(params, x[1, :3], 2))
     assert not y[~mask].any()
     assert_close(routing.weights.sum(-1), mask.double())
+
+
+def test_soft_can_replace_a_router_for_a_call_or_be_replaced():
+    configs = [pm.MoEConfig(6, 5, 3, router) for router in (pm.Soft(2), pm.TopK(2))]
+    x, mask = randn(5, 6), torch.arange(5) < 4
+    for wanted, other in configs, configs[::-1]:
+        params = random_params(wanted)
+        actual = pm.moe(params, x, other, mask=mask, router=wanted.router)
+        assert_close(actual, pm.moe(params, x, wanted, mask=mask))
 
 
 def test_bias_updates_even_out_a_skewed_load(device):
