@@ -22,7 +22,7 @@ class MoE(nn.Module):
 
     Args:
         params: From ``init_moe``, ``upcycle`` or ``load_block``. The module shares their memory.
-        config: The layer. A loaded block's balancing bias becomes the buffer ``bias``.
+        config: The layer. A loaded block's balancing bias is copied to the buffer ``bias``.
 
     >>> config = MoEConfig(dim=8, hidden=16, num_experts=4, router=TopK(2))
     >>> layer = MoE(init_moe(key(0), config), config)
@@ -59,7 +59,8 @@ class MoE(nn.Module):
             raise TypeError(f"MoE: config is a {type(config).__name__}; call MoE(params, config)")
         bias = None
         if isinstance(router := config.router, Steered):
-            config, bias = replace(config, router=router.router), router.bias
+            # A copy: one config may serve many layers, and each loads and updates its own bias.
+            config, bias = replace(config, router=router.router), router.bias.clone()
         self._config = config
         self.register_buffer("bias", bias)
 

@@ -1,6 +1,7 @@
 """The optimizers as subclasses of ``torch.optim.Optimizer``."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from puremoe.interop.cohorts import Cohorts, State, fitted
 from puremoe.interop.shards import global_norm, local_grad
 from puremoe.pure.optim import Optimizer, adam, adamw, sgd
 from puremoe.pure.optim.recipe import Scalar
+from puremoe.pure.optim.state import SLOTS
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
@@ -100,13 +102,21 @@ class _Adapter(torch.optim.Optimizer):
         for p, key in zip(params, group["params"], strict=True):
             if not (found := saved.get(key)):
                 continue
+            # Wrappers keep entries of their own here, such as an average of the weights.
+            others = {name: x for name, x in found.items() if name not in ("step", *SLOTS)}
+            states[p] = state = {
+                name: x.to(p.device, copy=True) if isinstance(x, Tensor) else deepcopy(x)
+                for name, x in others.items()
+            }
+            if len(others) == len(found):
+                continue
             for slot, value in found.items():
-                if slot != "step" and value.shape != p.shape:
+                if slot in SLOTS and value.shape != p.shape:
                     raise ValueError(
                         f"{caller}: parameter {key} has shape {[*p.shape]}, but its {slot} has "
                         f"{[*value.shape]}"
                     )
-            states[p] = state = fitted(pure, p, found)
+            state |= fitted(pure, p, found)
             if "nu" in state and (missing := {"step", "mu", "nu"} - found.keys()):
                 raise ValueError(f"{caller}: the state of parameter {key} has no {min(missing)}")
             if "mu" in found and "mu" not in state:  # Its factor is zero for now.
@@ -118,7 +128,10 @@ def _common(group: Group) -> Group:
     for name in _UNSUPPORTED:
         if group.get(name):
             raise ValueError(f"a group sets {name}, which puremoe's optimizers do not have")
-    return {name: group[name] for name in ("lr", "weight_decay", *_OPTIONS)}
+    settings = {name: group[name] for name in ("lr", "weight_decay", *_OPTIONS)}
+    if isinstance(lr := settings["lr"], float) and -1e-12 < lr < 0:
+        settings["lr"] = 0.0  # torch's LinearLR can miss zero by a rounding error.
+    return settings
 
 
 class Adam(_Adapter):

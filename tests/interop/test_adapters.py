@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import puremoe as pm
 from puremoe.interop import optim
 from puremoe.interop.nn import MoE
-from tests import matrix
+from tests import matrix, oracle
 from tests.helpers import randn, random_params
 from tests.ranks import on
 
@@ -84,6 +84,23 @@ def test_the_module_is_the_pure_function(name, device):
     assert_close([g.sum(0) for g in each.values()], [p.grad for p in layer.parameters()])
 
 
+@matrix.each_transform
+@pytest.mark.covers("Layer: `interop.nn.MoE`, by `functional_call`")
+def test_the_module_under_transforms(transform):
+    config = pm.MoEConfig(4, 2, 3, pm.TopK(2))
+    layer = MoE(random_params(config), config)
+    weights = {name: randn(*p.shape) for name, p in layer.named_parameters()}
+
+    def loop(weights, x):
+        experts = {name: weights[f"experts.{name}"] for name in ("up", "down")}
+        params = {"router": {"weight": weights["router.weight"]}, "experts": experts}
+        return oracle.layer(params, x, 2)
+
+    matrix.check(
+        transform, lambda w, x: functional_call(layer, w, (x,))[0], loop, weights, randn(3, 4)
+    )
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_state_dict_and_copies(assign):
     config, x = CONFIGS["options"], randn(6, 8)
@@ -146,6 +163,29 @@ def test_groups_schedulers_and_absent_gradients_act_as_in_torch(name, device):
         return train(net, optimizer, batches, before_step)
 
     assert_close(run(optim), run(torch.optim))
+
+
+def test_a_schedule_may_end_a_rounding_error_below_zero():
+    def run(library):
+        net = Net()
+        optimizer = library.SGD(net.parameters(), 0.1)
+        schedule = lr_scheduler.LinearLR(optimizer, 0.1, 0.0, total_iters=4)
+        weights = train(net, optimizer, batches, lambda step: step and schedule.step())
+        assert optimizer.param_groups[0]["lr"] < 0
+        return weights
+
+    batches = randn(5, 6, 8)
+    assert_close(run(optim), run(torch.optim))
+
+
+def test_a_wrappers_own_entries_in_the_state_survive_a_reload():
+    net = Net()
+    old, new = (optim.Adam(net.parameters()) for _ in range(2))
+    train(net, old, randn(1, 6, 8), lambda _: setattr(net.first.bias, "grad", None))
+    for p in net.parameters():
+        old.state[p] |= {"average": p.detach().clone(), "rows": randn(3), "syncs": 2}
+    new.load_state_dict(reloaded(old.state_dict()))
+    assert_close(new.state_dict()["state"], old.state_dict()["state"], 0)
 
 
 def regroup(optimizer):

@@ -367,6 +367,23 @@ def test_a_module_keeps_the_balancing_bias_with_its_weights():
     assert_same(other.bfloat16().bias, exact)
 
 
+def test_modules_made_from_one_config_have_their_own_biases():
+    params, config = load_block(tiny_model("deepseek_v3"), 1)
+    layers = torch.nn.ModuleList(pm.interop.nn.MoE(params, config) for _ in range(2))
+    biases = {f"{i}.bias": torch.randn_like(config.router.bias) for i in range(2)}
+    layers.load_state_dict(biases, strict=False)
+    assert_same(dict(layers.named_buffers()), biases)
+
+
+def test_device_zero_is_not_taken_for_no_device():
+    model = tiny_model("mixtral")
+    if torch.cuda.is_available():
+        assert load_block(model, 1, device=0)[0]["experts"]["up"].is_cuda
+    elif not torch.accelerator.is_available():
+        with pytest.raises((AssertionError, RuntimeError)):
+            load_block(model, 1, device=0)
+
+
 def test_a_block_is_found_in_a_compiled_model_and_under_any_head():
     model = tiny_model("qwen3_moe")
     expected = load_block(model, 1)[0]

@@ -52,7 +52,7 @@ class Block:
             kind = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
             if group == STEERING.group:  # Rounding it would change the choices.
                 kind = wide(kind, parts[0].dtype)
-            return parts[0].new_empty(shape, dtype=kind, device=device or parts[0].device)
+            return parts[0].new_empty(shape, dtype=kind, device=device)
 
         params = {
             group: {leaf: allocate(group, leaf, shape) for leaf, shape in shapes.items()}
