@@ -5,10 +5,8 @@ stand alone: it takes every tensor that a transform knows of as an argument, and
 meshes, autocast state and ``vmap`` with it.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from types import CellType, FunctionType
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from puremoe.transforms.arguments import (
     check_no_hidden_tensor,
     take_tensors,
 )
+from puremoe.transforms.closures import pin, refuse_stores
 from puremoe.transforms.reverse import pull_back
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -36,8 +35,8 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     Args:
         f: A pure function of pytrees, which may use collectives and keys. A tensor that is being
             differentiated or mapped must reach it as an argument. ``ValueError`` is raised if one
-            would lose its gradient in a closure, if ``f`` draws from torch's global generator, or
-            if it writes to an argument.
+            would lose its gradient in a closure, or if ``f`` draws from torch's global generator,
+            writes to an argument, or stores a tensor in an outer variable, a list or a dict.
 
     In forward mode, and within a transform that is itself being compiled, ``f`` is simply called.
 
@@ -70,12 +69,14 @@ def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -
     results: list[Template] = []
     # The first run is of the caller's own functions, and each later one of a fresh copy.
     first, structure = [[f, *template.leaves]], template.structure
-    pinned = _pinned(first[0], {})
+    pinned = pin(first[0])
 
     def flat(tensors: Sequence[Tensor]) -> list[Tensor]:
-        f, *leaves = first.pop() if first else _pinned(pinned, {})
+        is_first = bool(first)
+        f, *leaves = first.pop() if is_first else pin(pinned)
         args, kwargs, frames = Template(structure, leaves).fill(tensors)
-        with ambient.autocast_as(autocast):
+        watch = refuse_stores("remat", f, args, kwargs) if is_first else nullcontext()
+        with ambient.autocast_as(autocast), watch:
             outputs, result = take_tensors(mesh.call_within(frames, lambda: f(*args, **kwargs)))
         results[:] = [result]
         return outputs
@@ -158,41 +159,3 @@ class _Recompute(torch.autograd.Function):
             return [y.movedim(dim, 0) if dim else y for y, dim in zip(outputs, dims, strict=True)]
 
         return _Recompute.apply(stack, mapped, *tensors), tuple(out_dims)
-
-
-def _pinned(values: Iterable[Any], copies: dict[int, Any]) -> list[Any]:
-    return [_pin(x, copies) for x in values]
-
-
-def _pin(x: Any, copies: dict[int, Any]) -> Any:
-    """A function with its variables as they are now, whatever rebinds them; anything else as it is.
-
-    The functions that it wraps are pinned too. ``copies`` holds those of functions and cells by
-    their ids, so that recursion ends and a variable that was shared stays shared.
-    """
-
-    def pin_values(named: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(named, _pinned(named.values(), copies), strict=True))
-
-    if type(x) is partial:
-        return partial(*_pinned((x.func, *x.args), copies), **pin_values(x.keywords))
-    if not isinstance(x, FunctionType) or _is_global(x):
-        return x
-    if id(x) not in copies:
-        cells = x.__closure__ or ()
-        new = [cell for cell in cells if id(cell) not in copies]
-        copies.update({id(cell): CellType() for cell in new})
-        closure = tuple(copies[id(cell)] for cell in cells)
-        copy = copies[id(x)] = FunctionType(x.__code__, x.__globals__, x.__name__, None, closure)
-        copy.__defaults__ = tuple(_pinned(x.__defaults__ or (), copies)) or None
-        copy.__kwdefaults__ = pin_values(x.__kwdefaults__ or {}) or None
-        copy.__dict__ = pin_values(x.__dict__)
-        for cell in new:
-            if cell != CellType():
-                copies[id(cell)].cell_contents = _pin(cell.cell_contents, copies)
-    return copies[id(x)]
-
-
-def _is_global(f: FunctionType) -> bool:
-    """Such a function was made in no loop, and a copy would fail a test like ``f is F.relu``."""
-    return getattr(sys.modules.get(f.__module__), "__dict__", {}).get(f.__qualname__) is f

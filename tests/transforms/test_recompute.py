@@ -164,6 +164,50 @@ def test_impure_functions_raise(device):
         pm.remat(torch.Tensor.exp_)(2 * x.requires_grad_())
 
 
+LOSSES = []
+
+
+def note(loss):
+    LOSSES.append(loss)
+
+
+@each_gradient
+def test_a_loss_may_not_leave_by_a_side_door(gradient):
+    total, losses, named = 0, [None], {"balance": []}
+
+    def add(x):
+        nonlocal total
+        total = total + x
+
+    doors = [
+        ("'total'", add),
+        ("'losses'", lambda x: losses.append(x)),
+        ("'losses'", lambda x: losses.__setitem__(0, (x, 1))),
+        ("'named'", lambda x: named["balance"].append(x)),
+        ("'LOSSES'", note),
+        ("'LOSSES'", lambda x: (lambda: note(x))()),
+        ("a default argument", lambda x, kept=[]: kept.append(x)),
+    ]
+    for name, door in doors:
+        block = pm.remat(vmap(lambda x, door=door: (door(x.square()), x.sin())[1]))
+        with pytest.raises(ValueError, match=f"remat: the function stores a tensor in {name}"):
+            gradient(lambda x, block=block: block(x).sum())(randn(3))
+    LOSSES.clear()
+    with pytest.raises(ValueError, match="stores a tensor in an argument"):
+        gradient(lambda x: pm.remat(lambda x, to: to.append(-x) or x)(x, []))(randn())
+
+
+def test_counts_and_old_tensors_may_stay_in_a_list():
+    loads = [torch.tensor(3.0)]
+    loads.append(loads)
+
+    def block(x):
+        loads.append((x > 0).sum())
+        return loads[0] * x
+
+    assert grad(pm.remat(block))(torch.tensor(1.0)) == 3
+
+
 def test_a_result_may_not_hide_a_tensor():
     x = randn(3).requires_grad_()
     for box in (
