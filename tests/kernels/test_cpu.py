@@ -1,5 +1,6 @@
 """The C++ library: its builds, its threads, and life without it."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 
 import puremoe as pm
 from puremoe.kernels import backend
-from puremoe.kernels.cpu import library, survey
+from puremoe.kernels.cpu import adam, library, survey
 from puremoe.kernels.multi_tensor import tabulate
 from puremoe.pure import internals
 from tests.pure.optim.runs import BF16, F16, F32, F64, assert_near, assert_same, ours, problem
@@ -29,6 +30,12 @@ def build(request, monkeypatch):
     monkeypatch.setattr(library, "best", lambda: request.param)
 
 
+@pytest.fixture(params=[False, True], ids=["fast_divider", "slow_divider"])
+def divider(request, build, monkeypatch):
+    flag = ctypes.c_bool.in_dll(library.load(library.best()), "puremoe_divider_is_slow")
+    monkeypatch.setattr(flag, "value", request.param)
+
+
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
 @pytest.mark.parametrize("narrow", [False, True])
 def test_builds_and_thread_counts_give_the_same_bits(monkeypatch, dtype, narrow):
@@ -41,6 +48,17 @@ def test_builds_and_thread_counts_give_the_same_bits(monkeypatch, dtype, narrow)
             monkeypatch.setattr(library, "openmp", lambda: 0)
         monkeypatch.setattr(library, "best", lambda name=name: name)
         assert_same(ours(optimizer, params, history * 2, donate=True), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_every_chunk_is_updated_once_however_the_threads_share_them(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(library, "openmp", lambda: 0)
+    monkeypatch.setattr(adam, "_CHUNK", 64)
+    grads = [torch.arange(float(size)) for size in (2**20 + 5, 0, 3, 1000)]
+    params, optimizer = [2 * g for g in grads], pm.sgd(1.0)
+    optimizer.step(params, grads, optimizer.init(params), donate=True)
+    assert_same(params, grads)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -61,7 +79,7 @@ def test_conversions_are_torchs(build, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("optimizer", [pm.adam, pm.adamw])
 @pytest.mark.parametrize("loss_scale", [None, 3.0, 2.0**50])  # The last makes tiny second moments.
-def test_16_bit_stages_give_the_bits_of_the_general_loop(build, optimizer, loss_scale, dtype):
+def test_16_bit_stages_give_the_bits_of_the_general_loop(divider, optimizer, loss_scale, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     generator = torch.Generator().manual_seed(0)
     shuffled = [every[torch.randperm(len(every), generator=generator)] for _ in range(4)]

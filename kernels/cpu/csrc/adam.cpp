@@ -31,18 +31,30 @@ struct NormCall {
   Dtype dtype;
 };
 
+// On Intel's AVX-512 the divider is the bottleneck, and the multipliers have time to take roots.
+// Elsewhere they have none. The bits are the same; tests set this to run both ways.
+extern "C" {
+bool puremoe_divider_is_slow = is_intel_avx512();
+}
+
 namespace {
 
 // Fewer than this are done sooner than threads start.
 constexpr i64 PARALLEL_ELEMENTS = 1 << 18;
+constexpr i64 LONGEST_RUN = 16;
 
 template <class Task> void for_each_chunk(const Job& job, Task task) {
   const i64 elements = job.members * job.work.leaves[job.work.count - 1].end;
   const i64 total = job.members * job.work.chunks;
 
   std::atomic<i64> next = 0;
+  // A thread takes a run of chunks, so that what it prefetches is its own. The last runs are short.
   auto drain = [&] {
-    for (i64 i; (i = next++) < total;) task(i, locate(job.work, i, job.chunk_size));
+    while (next < total) {
+      const i64 run = std::clamp<i64>((total - next) / (4 * job.threads), 1, LONGEST_RUN);
+      for (i64 i = next.fetch_add(run), end = std::min(i + run, total); i < end; ++i)
+        task(i, locate(job.work, i, job.chunk_size));
+    }
   };
   if (elements < PARALLEL_ELEMENTS || job.threads == 1) return drain();
   const auto call = [](void* f) { (*static_cast<decltype(drain)*>(f))(); };
@@ -94,16 +106,15 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
 // second runs a few cache lines behind. Each takes a line from one column at a time, as columns can
 // evict each other's lines. It stays out of line to have the registers to itself.
 // Returns how many elements it did.
-template <Dtype Stored>
+template <Dtype Stored, bool SlowDivider>
 __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chunk& chunk) {
   constexpr unsigned LAG = 8;
   const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
                       chunk.input(NU, 2)};
   char* out[] = {nullptr, chunk.output(PARAM, 2), chunk.output(MU, 2), chunk.output(NU, 2)};
   const bool adjusts_gradient = step.grad_scale != 1 || step.l2;
-  // With AVX-512 the divider is the bottleneck, so half of the roots wait for the second stage,
-  // where the multipliers have time for them. With narrower vectors they have none.
-  const auto deferred = [](int k) { return LANES == 16 && k % 2; };
+  // To spare a slow divider, half of the roots wait for the second stage and its multipliers.
+  const auto deferred = [](int k) { return SlowDivider && k % 2; };
   Floats m[LAG][LINE], roots[LAG][LINE];
 
   const auto update_moments = [&](size_t line) __attribute__((always_inline)) {
@@ -156,7 +167,8 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
     // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
     if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.l2 + step.rate + step.shrink))
       return 0;
-    return sweep_in_stages<State>(step, chunk);
+    return puremoe_divider_is_slow ? sweep_in_stages<State, true>(step, chunk)
+                                   : sweep_in_stages<State, false>(step, chunk);
   }
   const int whole = chunk.size / LANES * LANES;
   sweep(step, chunk, {Values, Values, State}, 0, whole, LANES);

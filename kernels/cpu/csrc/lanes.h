@@ -8,6 +8,7 @@
 #include "../../gpu/csrc/adam.cuh"
 
 #if defined(__AVX512F__)
+#include <cpuid.h>
 #include <immintrin.h>
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
@@ -16,6 +17,16 @@ constexpr int LANES = 8;
 #else
 constexpr int LANES = 4;
 #endif
+
+INLINE bool is_intel_avx512() {
+#if defined(__AVX512F__)
+  unsigned vendor = 0;
+  __get_cpuid_max(0, &vendor);
+  return vendor == signature_INTEL_ebx;
+#else
+  return false;
+#endif
+}
 
 enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
@@ -129,7 +140,7 @@ INLINE Shorts to_bfloat(Floats x) {
 }
 
 // Ask for what comes a little later: the processor's own prefetcher stops at the end of each page.
-INLINE void prefetch(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + 2048); }
+INLINE void prefetch(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + 512); }
 
 // Memory may have any alignment. Lanes from `count` on read as zero, and are not written.
 template <class T> INLINE Vector<T> read(const void* base, i64 i, int count) {

@@ -24,7 +24,7 @@ struct Exchange {
 };
 
 INLINE void prefetch_lines(void* start, int count) {
-  for (int line = 0; line < count; ++line) __builtin_prefetch(static_cast<char*>(start) + 64 * line);
+  for (int i = 0; i < count; ++i) __builtin_prefetch(static_cast<char*>(start) + 64 * i);
 }
 
 struct Python {
