@@ -66,7 +66,7 @@ def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
     return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
 
 
-def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:
+def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
     """Raise if writing one leaf would change another, itself or a gradient."""
     places = [
         (c, i)
@@ -81,14 +81,14 @@ def check_donation(recipe: Recipe, leaves: Leaves, *, has_memory: bool) -> None:
             size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)
         ):
             raise ValueError(
-                f"{recipe.name}.step: {leaves.path(*place)} is a broadcast view, so it cannot be "
+                f"{caller}: {leaves.path(*place)} is a broadcast view, so it cannot be "
                 "donated. Clone it, or pass donate=False."
             )
     find = find_overlap if has_memory else _find_repeat
     if pair := find(tensors[:count], tensors[count:]):
         first, second = (leaves.path(*places[i]) for i in pair)
         raise ValueError(
-            f"{recipe.name}.step: {first} and {second} share memory, so they cannot be donated. "
+            f"{caller}: {first} and {second} share memory, so they cannot be donated. "
             "Keep a tied weight in the tree once, clone one of them, or pass donate=False."
         )
 

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,18 +47,17 @@ def step(
     cuts = [] if specs is None else leaf_axes(f"{recipe.name}.step", specs, params, "params")
     call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
-    if not donate or _is_transformed():
+    if not donate or is_transformed():
         leaves = line_up(recipe, params, grads, state)
         return _new_values(call, leaves, group(recipe, leaves, cuts))
 
     with torch.no_grad():
-        is_eager = not _is_traced()
-        if is_eager and _overwrite_quickly(call, grads, recent):
+        if not _is_traced() and _overwrite_quickly(call, grads, recent):
             return params, state
         leaves = line_up(recipe, params, grads, state)
         groups = group(recipe, leaves, cuts)
-        has_memory = is_eager and _are_plain(groups)
-        check_donation(recipe, leaves, has_memory=has_memory)
+        has_memory = have_memory(leaves)
+        check_donation(f"{recipe.name}.step", leaves, has_memory=has_memory)
         if has_memory:
             _overwrite(call, groups)
         else:
@@ -184,7 +182,7 @@ def _check(call: _Call) -> None:
         raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether a transform is running. Forward mode counts as one while a dual level is open."""
     return internals.transforms_active() or (
         internals.in_forward_mode() and not torch.compiler.is_compiling()
@@ -199,6 +197,9 @@ def _is_traced() -> bool:
     return fx is not None and fx.get_proxy_mode() is not None
 
 
-def _are_plain(groups: Sequence[Group]) -> bool:
-    types = {type(x) for each in groups for column in each.columns for x in column}
+def have_memory(leaves: Leaves) -> bool:
+    """Whether the tensors can be read and written by address."""
+    if _is_traced():
+        return False
+    types = {type(x) for column in leaves.columns for x in column if isinstance(x, Tensor)}
     return types <= {Tensor, torch.nn.Parameter}

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import find_overlap
-from puremoe.pure import internals, tree
+from puremoe.pure import tree
+from puremoe.pure.optim.groups import Leaves, check_donation
 from puremoe.pure.optim.optimizers import Optimizer
 from puremoe.pure.optim.recipe import difference
 from puremoe.pure.optim.state import OptimizerState
+from puremoe.pure.optim.step import have_memory, is_transformed
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
 from puremoe.pure.sharding.process import ProcessMesh
@@ -109,8 +110,11 @@ def shard_optimizer(
     ) -> tuple[Tree, OptimizerState]:
         if {*tree.flatten(grads)[1].paths()} != {*structure.paths()}:
             raise ValueError(f"{_WHO}: {difference(grads, 'grads', params)}")
-        if options.get("donate"):
-            _check_disjoint(params)
+        if options.get("donate") and not is_transformed():
+            # The optimizer will check only the shards, which are copies.
+            columns = [tree.flatten_up_to(structure, x) for x in (grads, params)]
+            whole = Leaves([*columns, [], [], []], structure)
+            check_donation(_WHO, whole, has_memory=have_memory(whole))
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)
         shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)
         new_params = move(join, shards, reversed)
@@ -121,17 +125,6 @@ def shard_optimizer(
         return params, state
 
     return ShardedOptimizer(init, step, state_specs(outline, finer))
-
-
-def _check_disjoint(params: Tree) -> None:
-    """The optimizer's own check sees only the shards, which are copies."""
-    if torch.compiler.is_compiling() or internals.transforms_active():
-        return
-    leaves = tree.leaves(params)
-    has_memory = all(type(x) in (Tensor, torch.nn.Parameter) for x in leaves)
-    if has_memory and (pair := find_overlap(leaves, [])):
-        first, second = (tree.paths(params, "params")[i] for i in pair)
-        raise ValueError(f"{_WHO}: {first} and {second} share memory, so they cannot be donated")
 
 
 def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:

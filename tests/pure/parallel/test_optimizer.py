@@ -154,6 +154,8 @@ def test_tied_parameters_cannot_be_donated(world):
     init, step, _ = pm.shard_optimizer(pm.sgd(0.1), params, mesh, P(), axis="dp", sum_over=())
     with pytest.raises(ValueError, match=r'params\["a"\] and params\["b"\] share memory'):
         mesh.run(lambda: step(params, grads, init(params), donate=True), None)
+    with pytest.raises(ValueError, match=r'params\["a"\] and grads\["a"\] share memory'):
+        mesh.run(lambda: step(grads | {"b": w}, grads, init(params), donate=True), None)
     assert w.tolist() == [1] * 4
 
 
