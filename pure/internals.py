@@ -167,7 +167,7 @@ def track(tensors: Sequence[Tensor]) -> None:
         _allow_tracking(before)
 
 
-def _wrappings(x: Tensor) -> Iterator[Tensor]:
+def wrappings(x: Tensor) -> Iterator[Tensor]:
     """``x`` as each running transform sees it, innermost first, and last as autograd does."""
     while _is_wrapped(x):
         if _level_of(x) != _ENDED:
@@ -185,17 +185,17 @@ def without_ended(x: Any) -> Any:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether reverse mode tracks ``x`` at any level; ``requires_grad`` speaks for only one."""
-    return any(seen.requires_grad for seen in _wrappings(x))
+    return any(seen.requires_grad for seen in wrappings(x))
 
 
 def is_mapped(x: Tensor) -> bool:
     """Whether any ``vmap`` runs over ``x``."""
-    return any(map(_is_batched, _wrappings(x)))
+    return any(map(_is_batched, wrappings(x)))
 
 
 def unwrapped(x: Tensor) -> Tensor:
     """The plain tensor that holds the values of ``x``."""
-    return list(_wrappings(x))[-1]
+    return list(wrappings(x))[-1]
 
 
 def in_forward_mode() -> bool:

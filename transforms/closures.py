@@ -1,20 +1,10 @@
-"""What a function reaches besides its arguments: pinning its variables, and watching them."""
+"""Pinning the variables that a function closes over, so that it can be run again later."""
 
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
-from itertools import islice
-from types import CellType, CodeType, FunctionType
+from collections.abc import Iterable
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
-
-from torch import Tensor
-
-from puremoe.transforms.arguments import is_differentiable
-
-# Only so many of a container's last items are watched, since it may be a whole data set.
-_WATCHED = 1000
 
 
 def pin(values: Iterable[Any]) -> list[Any]:
@@ -50,56 +40,6 @@ def pin(values: Iterable[Any]) -> list[Any]:
         return [pinned(x) for x in values]
     finally:
         copies.clear()  # The two helpers are a cycle, which would keep tensors until a collection.
-
-
-@contextmanager
-def refuse_stores(who: str, *values: Any) -> Iterator[None]:
-    """Raise if the block puts a floating-point tensor in a variable or container of ``values``."""
-    before = _stored(values)
-    yield
-    for name, _ in _stored(values).keys() - before.keys():
-        raise ValueError(
-            f"{who}: the function stores a tensor in {name}, where it would have no gradient. "
-            "Return it instead."
-        )
-
-
-def _stored(values: Iterable[Any]) -> dict[tuple[str, int], Tensor]:
-    """The tensors within reach, by the name of the variable that leads to them and by id."""
-    found, seen, pending = {}, set(), [("an argument", x) for x in values]
-    while pending:
-        name, x = pending.pop()
-        if is_differentiable(x):
-            found[name, id(x)] = x
-        elif id(x) not in seen:
-            seen.add(id(x))
-            if isinstance(x, FunctionType):
-                pending += _variables(x)
-            elif isinstance(x, partial):
-                pending += [(name, part) for part in (x.func, x.args, x.keywords)]
-            elif isinstance(x, (dict, list, tuple, deque)):
-                items = reversed(x.values() if isinstance(x, dict) else x)
-                pending += [(name, item) for item in islice(items, _WATCHED)]
-    return found
-
-
-def _variables(f: FunctionType) -> Iterator[tuple[str, Any]]:
-    """What ``f`` closes over, its defaults, and the globals that it names."""
-    for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
-        if _is_bound(cell):
-            yield repr(name), cell.cell_contents
-    yield from (("a default argument", x) for x in (f.__defaults__, f.__kwdefaults__))
-    for name in _names(f.__code__):
-        x = f.__globals__.get(name)
-        # An imported function would lead through all of its library.
-        if not isinstance(x, FunctionType) or x.__globals__ is f.__globals__:
-            yield repr(name), x
-
-
-@lru_cache(maxsize=1024)
-def _names(code: CodeType) -> frozenset[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def _is_bound(cell: CellType) -> bool:

@@ -6,7 +6,6 @@ meshes, autocast state and ``vmap`` with it.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +22,8 @@ from puremoe.transforms.arguments import (
     check_no_hidden_tensor,
     take_tensors,
 )
-from puremoe.transforms.closures import pin, refuse_stores
+from puremoe.transforms.closures import pin
+from puremoe.transforms.fence import Fence
 from puremoe.transforms.reverse import pull_back
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -35,8 +35,8 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     Args:
         f: A pure function of pytrees, which may use collectives and keys. A tensor that is being
             differentiated or mapped must reach it as an argument. ``ValueError`` is raised if one
-            would lose its gradient in a closure, or if ``f`` draws from torch's global generator,
-            writes to an argument, or stores a tensor in an outer variable, a list or a dict.
+            would lose its gradient in a closure, if ``f`` draws from torch's global generator or
+            writes to an argument, or if a tensor that it stores somewhere is differentiated.
 
     In forward mode, and within a transform that is itself being compiled, ``f`` is simply called.
 
@@ -47,7 +47,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     def rematerialised(*args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
-            return _call(f, args, kwargs)
+            return _call(f, args, kwargs, True)
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
@@ -57,7 +57,9 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 @internals.untraced
-def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+def _call(
+    f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], records: bool
+) -> Tree:
     # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
     if not torch.is_grad_enabled() or internals.in_forward_mode() or internals.in_functionalize():
         return f(*args, **kwargs)
@@ -72,42 +74,25 @@ def _call(f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any]) -
     pinned = pin(first[0])
 
     def flat(tensors: Sequence[Tensor]) -> list[Tensor]:
-        is_first = bool(first)
-        f, *leaves = first.pop() if is_first else pin(pinned)
+        f, *leaves = first.pop() if first else pin(pinned)
         args, kwargs, frames = Template(structure, leaves).fill(tensors)
-        watch = refuse_stores("remat", f, args, kwargs) if is_first else nullcontext()
-        with ambient.autocast_as(autocast), watch:
+        with ambient.autocast_as(autocast):
             outputs, result = take_tensors(mesh.call_within(frames, lambda: f(*args, **kwargs)))
         results[:] = [result]
         return outputs
 
-    outputs = _Recompute.apply(_Stack(), flat, *tensors)
+    outputs = _Recompute.apply(Fence(tensors, records=records), flat, *tensors)
     result = results[0].fill(outputs)
     check_no_hidden_tensor("remat", result, template.leaves)  # It would have no gradient.
     return result
 
 
-class _Stack:
-    """The transforms around a call. A class of its own, so that ``apply`` does not look inside."""
-
-    def __init__(self) -> None:
-        self.levels = internals.levels()
-
-
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(fence: Fence, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)
-        # No transform sees these inputs, so one that sees an output came in through a closure.
-        inputs = [x.detach() for x in tensors]
-        with internals.resume(stack.levels), internals.grad_modes(reverse=True, forward=True):
-            outputs = f(inputs)
-        if any(internals.is_recorded(y) or internals.is_mapped(y) for y in outputs):
-            raise ValueError(
-                "remat: the function closes over a tensor that is being differentiated or mapped, "
-                "which the backward pass could not follow. Pass that tensor as an argument."
-            )
+        outputs = fence.run(f)
         if ambient.generator_states(devices) != generators:
             raise ValueError(
                 "remat: the function draws from torch's global generator, so running it again "
@@ -118,7 +103,7 @@ class _Recompute(torch.autograd.Function):
                 "remat: the function writes to an argument, so running it again would give "
                 "another result. Use operations that are not in place."
             )
-        return tuple(internals.unwrapped(y).detach() for y in outputs)
+        return tuple(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -141,11 +126,13 @@ class _Recompute(torch.autograd.Function):
             return pull_back(used_outputs, tensors, wanted, seeds)[1]
 
         # torch.func records every backward pass, so this one is rematerialised in its turn.
-        grads = iter(_call(gradients, (ctx.saved_tensors, [cotangents[i] for i in used]), {}))
+        # Its fence must not record it after all, and need not: f has been through one.
+        args = ctx.saved_tensors, [cotangents[i] for i in used]
+        grads = iter(_call(gradients, args, {}, False))
         return None, None, *(next(grads) if need else None for need in needs)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, stack: _Stack, f: Flat, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, in_dims: Any, fence: Fence, f: Flat, *tensors: Tensor) -> tuple[Any, Any]:
         # The vmap moves inside f. Torch's generated rule would map the backward pass instead,
         # and make a gradient of each shared weight for each example.
         batched = internals.vmap_with_dims(
@@ -158,4 +145,4 @@ class _Recompute(torch.autograd.Function):
             out_dims[:] = [dim if dim is None else 0 for dim in dims]
             return [y.movedim(dim, 0) if dim else y for y, dim in zip(outputs, dims, strict=True)]
 
-        return _Recompute.apply(stack, mapped, *tensors), tuple(out_dims)
+        return _Recompute.apply(fence, mapped, *tensors), tuple(out_dims)

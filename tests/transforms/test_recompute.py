@@ -164,48 +164,90 @@ def test_impure_functions_raise(device):
         pm.remat(torch.Tensor.exp_)(2 * x.requires_grad_())
 
 
-LOSSES = []
+class Balanced(torch.nn.Module):
+    def forward(self, x):
+        self.loss = x.square()
+        self.load = x.detach().abs()
+        return x.sin()
 
 
-def note(loss):
-    LOSSES.append(loss)
-
-
-@each_gradient
-def test_a_loss_may_not_leave_by_a_side_door(gradient):
-    total, losses, named = 0, [None], {"balance": []}
+def side_doors():
+    """Pairs of a block that stores a loss, and a function that fetches it."""
+    total, losses, layer, hooked = 0, [], Balanced(), torch.nn.Tanh()
 
     def add(x):
         nonlocal total
-        total = total + x
+        total = total + x.square()
+        return x.sin()
 
-    doors = [
-        ("'total'", add),
-        ("'losses'", lambda x: losses.append(x)),
-        ("'losses'", lambda x: losses.__setitem__(0, (x, 1))),
-        ("'named'", lambda x: named["balance"].append(x)),
-        ("'LOSSES'", note),
-        ("'LOSSES'", lambda x: (lambda: note(x))()),
-        ("a default argument", lambda x, kept=[]: kept.append(x)),
-    ]
-    for name, door in doors:
-        block = pm.remat(vmap(lambda x, door=door: (door(x.square()), x.sin())[1]))
-        with pytest.raises(ValueError, match=f"remat: the function stores a tensor in {name}"):
-            gradient(lambda x, block=block: block(x).sum())(randn(3))
-    LOSSES.clear()
-    with pytest.raises(ValueError, match="stores a tensor in an argument"):
-        gradient(lambda x: pm.remat(lambda x, to: to.append(-x) or x)(x, []))(randn())
+    hooked.register_forward_hook(lambda module, args, y: losses.append(args[0]))
+    yield add, lambda: total
+    yield lambda x: losses.append(x.square()) or x.sin(), losses.pop
+    yield hooked, losses.pop
+    yield layer, lambda: layer.loss
+    yield pm.remat(layer), lambda: layer.loss
 
 
-def test_counts_and_old_tensors_may_stay_in_a_list():
-    loads = [torch.tensor(3.0)]
-    loads.append(loads)
+@pytest.mark.transforms
+@pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.parametrize("uses_result", [False, True])
+def test_a_loss_may_not_leave_by_a_side_door(name, uses_result):
+    # Torch refuses a mapped tensor as soon as it is used, before there is any gradient.
+    mapped = RuntimeError, "batched == nullptr"
+    error, message = mapped if "vmap" in name else (ValueError, "remat: a gradient has reached")
+    for block, fetch in side_doors():
+
+        def loss(x, block=block, fetch=fetch):
+            y = pm.remat(block)(x)
+            return (fetch() + y if uses_result else fetch()).sum()
+
+        with pytest.raises(error, match=message):
+            GRADIENTS[name](loss)(randn(3))
+
+
+@pytest.mark.transforms
+def test_a_side_door_is_shut_at_every_level():
+    layer = Balanced()
+
+    def loss(x):
+        return (pm.remat(layer)(x) + layer.loss).sum()
+
+    def passed_on(x):
+        return grad(lambda x: (pm.remat(layer)(x).sum(), layer.loss), has_aux=True)(x)[1].sum()
+
+    for f in (torch.no_grad()(grad(loss)), grad(passed_on), GRADIENTS["backward"](passed_on)):
+        with pytest.raises(ValueError, match="remat: a gradient has reached"):
+            f(randn(3))
+
+
+@pytest.mark.transforms
+def test_a_stored_tensor_that_needs_no_argument_keeps_its_gradient():
+    def loss(x):
+        stored = []
+        y = pm.remat(lambda y: stored.append(x.square()) or y.sin())(x)
+        return (y + stored[0]).sum()
+
+    x = randn(3)
+    close(grad(loss)(x), x.cos() + 2 * x)
+
+
+@pytest.mark.transforms
+@each_gradient
+def test_what_needs_no_gradient_may_be_stored(gradient):
+    layer, cache = Balanced(), {}
 
     def block(x):
-        loads.append((x > 0).sum())
-        return loads[0] * x
+        if not cache:
+            cache["scale"] = torch.full((3,), 2.0)
+        return cache["scale"] * layer(x)
 
-    assert grad(pm.remat(block))(torch.tensor(1.0)) == 3
+    x = randn(3)
+    close(gradient(lambda x: pm.remat(block)(x).sum())(x), 2 * x.cos())
+
+
+def test_a_detached_tensor_may_be_stored_and_used():
+    layer, x = Balanced(), randn(3)
+    close(grad(lambda x: (pm.remat(layer)(x) * layer.load).sum())(x), x.cos() * x.abs())
 
 
 def test_a_result_may_not_hide_a_tensor():
