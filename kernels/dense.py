@@ -1,9 +1,18 @@
-"""An ordinary product with a chosen result dtype, and its gradients in differentiable torch."""
+"""An ordinary product with a chosen result dtype, and its gradients.
+
+The gradients are written with any ``product`` that acts as ``linear`` does: a kernel passes that
+function, and a derivative rule the primitive around it. Autocast would round the operands of ``@``.
+"""
+
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
+
+Product = Callable[[Tensor, Tensor, torch.dtype], Tensor]
 
 _BLOCK = 256
 
@@ -23,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
             a, b = a.flatten(0, -3), b.flatten(0, -3)
         result = out.view(*a.shape[:-1], -1)
     product = torch.mm if b.ndim == 2 else torch.bmm
-    if x.is_cuda and x.dtype == weight.dtype != dtype:
+    if x.dtype == weight.dtype != dtype and _widens(x.device):
         product(a, b, dtype, out=result)  # Tensor cores sum in float32: no wide copy is needed.
     else:
         product(cast(a, dtype), cast(b, dtype), out=result)
@@ -35,17 +44,18 @@ def common_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     return x.dtype if x.dtype == weight.dtype else wide(x.dtype, weight.dtype)
 
 
-def input_gradient(g: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    dx = cast(_tokens(g, weight.ndim - 2) @ cast(weight, g.dtype), dtype)
-    return dx if dx.ndim == g.ndim else dx.reshape(*g.shape[:-1], weight.shape[-1])
+def input_gradient(product: Product, g: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return cast(product(g, cast(weight, g.dtype).mT, g.dtype), dtype)
 
 
-def weight_gradient(g: Tensor, x: Tensor, keep: int, dtype: torch.dtype) -> Tensor:
+def weight_gradient(
+    product: Product, g: Tensor, x: Tensor, keep: int, dtype: torch.dtype
+) -> Tensor:
     """Summed over the tokens, and over all but the first ``keep`` batch axes."""
-    return cast(over_tokens(_tokens(g, keep), _tokens(cast(x, g.dtype), keep)), dtype)
+    return cast(over_tokens(product, _tokens(g, keep), _tokens(cast(x, g.dtype), keep)), dtype)
 
 
-def over_tokens(a: Tensor, b: Tensor) -> Tensor:
+def over_tokens(product: Product, a: Tensor, b: Tensor) -> Tensor:
     """``a.mT @ b``, where the sum runs over tokens.
 
     When cuBLAS 12 and 13 split a long sum, they can silently leave out its last partial block: with
@@ -53,10 +63,17 @@ def over_tokens(a: Tensor, b: Tensor) -> Tensor:
     """
     tokens = a.shape[-2]
     if tokens < _BLOCK or tokens % _BLOCK == 0:
-        return a.mT @ b
+        return product(a.mT, b.mT, a.dtype)
     sizes = [tokens - tokens % _BLOCK, tokens % _BLOCK]
     (a, a_tail), (b, b_tail) = a.split(sizes, -2), b.split(sizes, -2)
-    return a.mT @ b + a_tail.mT @ b_tail
+    return product(a.mT, b.mT, a.dtype) + product(a_tail.mT, b_tail.mT, a.dtype)
+
+
+@cache
+def _widens(device: torch.device) -> bool:
+    """Whether torch gives a float32 product of 16-bit operands there, as it does from Ampere on."""
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _tokens(x: Tensor, batch_axes: int) -> Tensor:

@@ -76,7 +76,7 @@ class Checker:
             self.same_device(path, leaf, "x", x)
 
     def entries(self, name: str, params: Any, keys: Collection[str]) -> None:
-        if not hasattr(params, "items"):
+        if not isinstance(params, (Mapping, torch.nn.ParameterDict)):
             raise TypeError(
                 f"{self.caller}: {name} is a {type(params).__name__}; pass a dict from init_moe"
             )

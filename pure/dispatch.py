@@ -43,7 +43,7 @@ def plan(
 ) -> Plan:
     """Give each kept assignment a row. ``R`` is ``T * K``, or fewer if the capacity allows no more.
 
-    An expert id that is out of range raises on the CPU. On a GPU it is dropped.
+    An expert id that is out of range raises, or on a GPU fails a device-side assertion.
 
     Args:
         routing: A router's result.

@@ -20,7 +20,7 @@ def _require(path: str) -> Any:
     except AttributeError:
         raise ImportError(
             f"puremoe needs torch.{path}, which torch {torch.__version__} does not have. "
-            "Install a torch from 2.11 to 2.14, or a newer puremoe."
+            "Install a torch from 2.11 to 2.16, or a newer puremoe."
         ) from None
 
 
@@ -33,6 +33,7 @@ forward_mode_enabled: Callable[[], bool] = _require("_C._is_fwd_grad_enabled")
 keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task_keep_graph")
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
+assert_on_device: Callable[[Tensor, str], None] = _require("_assert_async")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
 
 _set_forward_mode = _require("_C._set_fwd_grad_enabled")

@@ -1,6 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,21 +11,25 @@ from puremoe.kernels.activations import activate
 from puremoe.kernels.dense import over_tokens
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure import keys
+from puremoe.pure.biases import token_biases_p
 from puremoe.pure.capacity import Capacity
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.dispatch import Plan, as_matrix, bounded_plan, with_axes
 from puremoe.pure.experts import affine, experts_p
 from puremoe.pure.gates import LinearGate
-from puremoe.pure.linear import linear
+from puremoe.pure.linear import linear, linear_p
 from puremoe.pure.parallel.layout import Parallel
 from puremoe.pure.parallel.ranks import Ranks
+from puremoe.pure.parallel.renumbered import check_router
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.plain import plain_p
 from puremoe.pure.routers.balanced import ExpertChoice, Soft
+from puremoe.pure.routers.fixed import Replay
 from puremoe.pure.routers.scoring import Scoring, best
 from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routing import Router, Routing, checked, each_field, masked
+from puremoe.pure.severed import guarded, is_severing
 from puremoe.pure.sharding.mesh import Axis
 from puremoe.pure.sort import sort_p
 
@@ -64,6 +69,7 @@ def moe(
     (torch.Size([3, 5, 8]), torch.Size([3, 5, 2]))
     """
     _check_arguments(params, x, config, mask)
+    check_router(params["router"], config.router if router is None else router)
     if router is not None and (isinstance(router, Soft) or isinstance(config.router, Soft)):
         config = replace(config, router=router)  # Soft widens the gate, and rules out some options.
     if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
@@ -90,6 +96,8 @@ def moe(
         y, routing = _mix(experts, tokens, logits, config, real, length, ranks)
     else:
         logits = _logits(params["router"], exact, config)
+        if isinstance(chooser, Replay):
+            chooser = partial(chooser, in_place_of=config.router)
         chooser = ranks.router(chooser) if ranks else chooser
         routing, plan = _route(chooser, logits, config, real, bias, key)
         if ranks:
@@ -99,9 +107,9 @@ def moe(
     if config.shared_hidden:
         shared = _ready("shared", params["shared"], shared_shapes(config), tokens)
         y = y + masked(_apply_shared(shared, tokens, config), real)
-    if x.ndim == 2:
+    if x.ndim == 2 and not is_severing():
         return y, routing
-    return with_axes(y, x), each_field(lambda field: with_axes(field, x), routing)
+    return with_axes(y, x), each_field(lambda field: guarded(with_axes(field, x)), routing)
 
 
 def apply_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoEConfig) -> Tensor:
@@ -122,11 +130,7 @@ def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activatio
     y, _ = experts_p(x, weights, up, up_bias, down, *plan, activation, False)
     if "down_bias" not in params:
         return y
-    targets, _, offsets = plan
-    # The weighted biases of a token's experts are one small dense product.
-    owns = (targets[..., None] >= offsets[:-1]) & (targets[..., None] < offsets[1:])
-    shares = weights[..., None].where(owns, 0).sum(-2)
-    return y + linear(cast(shares, y.dtype), params["down_bias"].T)
+    return y + token_biases_p(params["down_bias"], weights, *plan)
 
 
 def _check_arguments(params: Params, x: Tensor, config: MoEConfig, mask: Tensor | None) -> None:
@@ -156,7 +160,7 @@ def _ready(group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
 
 def _is_plain(config: MoEConfig, router: Any, gate: Any, x: Tensor) -> bool:
     """Whether ``plain_p`` covers this layer."""
-    weight = gate.get("weight") if hasattr(gate, "get") else None
+    weight = gate.get("weight") if isinstance(gate, dict) else None
     return (
         type(router) is TopK
         and router.is_plain_softmax()
@@ -226,7 +230,7 @@ def _mix(
     def by_sequence(tokens: Tensor) -> Tensor:
         return tokens.unflatten(0, (sequences, length))
 
-    inputs = over_tokens(cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
+    inputs = over_tokens(linear_p, cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
     rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
     if ranks:  # Each slot travels as a token with one choice.
         owners = torch.arange(count, device=x.device).repeat_interleave(sequences * slots)[:, None]

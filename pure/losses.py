@@ -10,6 +10,7 @@ from torch import Tensor
 
 from puremoe.pure.checks import Checker
 from puremoe.pure.routing import Routing, checked, masked
+from puremoe.pure.severed import guarded
 from puremoe.pure.statistics import Over, count_choices, token_mean, token_sum, total
 
 
@@ -52,7 +53,7 @@ def balance_loss(
     sums = counts, probs.reshape(*shape, count).sum(1), mask.sum(-1)
     counts, probs, tokens = sums if per_sequence else total(sums, axis)
     losses = (counts * probs).sum(-1) * (count / k) / tokens.clamp(min=1).square()
-    return token_mean(losses, tokens > 0, axis if per_sequence else None)
+    return guarded(token_mean(losses, tokens > 0, axis if per_sequence else None))
 
 
 def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
@@ -70,7 +71,7 @@ def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
     """
     routing = checked("z_loss", routing)
     squares = masked(routing.logits, routing.mask).logsumexp(-1).square()
-    return token_mean(squares, routing.mask, axis)
+    return guarded(token_mean(squares, routing.mask, axis))
 
 
 def load_importance_loss(
@@ -107,4 +108,4 @@ def load_importance_loss(
         variance = (totals - mean).square().sum() / max(len(totals) - 1, 1)
         return (variance / (mean.square() + 1e-10)).squeeze(0)
 
-    return (spread(probs) + spread(chances)) / 2
+    return guarded((spread(probs) + spread(chances)) / 2)

@@ -85,7 +85,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, sizes: Tensor | Sequence[int]) 
         rows: ``[R, in]``, sorted by expert, as ``dispatch`` gives them.
         weight: ``[E, out, in]``, with any strides.
         sizes: ``[E]``, how many rows each expert has, such as ``plan.sizes``. Sizes that do not fit
-            raise; if they are on a GPU, where checking would stall it, the result is all NaN.
+            raise, or on a GPU fail a device-side assertion.
 
     Returns:
         ``[R, out]``. Rows past the last group are zero, whatever they held.

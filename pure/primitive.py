@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from puremoe.kernels import backend
 from puremoe.pure import internals
 
 Operation = Callable[..., Any]
@@ -24,8 +25,9 @@ Rule = Callable[..., Any]
 _LIBRARY = torch.library.Library("puremoe", "FRAGMENT")
 
 # torch.compile's disk cache knows an operation by its name alone, and would go on using the
-# derivative rules of an older puremoe. So the name carries a digest of the rules' source.
-_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+# derivative rules of an older puremoe. So the name carries a digest of all that a rule can call.
+_FOLDERS = Path(__file__).parent, Path(backend.__file__).parent
+_SOURCES = [path for folder in _FOLDERS for path in sorted(folder.rglob("*.py"))]
 _OVERLOAD = "v" + hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
 
 

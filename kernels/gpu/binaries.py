@@ -83,7 +83,9 @@ def _compile(
         kernel, signature, dict(constants), dict.fromkeys(multiples, _MULTIPLE_OF_16)
     )
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
-    binary = triton.compile(source, target=target, options=dict(options))
+    binary = triton.compile(
+        source, target=target, options={"enable_fp_fusion": True, **dict(options)}
+    )
     if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
         return binary, None
     header = binary.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]

@@ -13,6 +13,7 @@ from puremoe.kernels.gpu.runner import Build, program
 from puremoe.kernels.precision import wide
 
 _THREADS = 256
+_SUM_LANES, _SUM_WAYS = 8, 64  # As in ``permute.cuh``.
 
 
 def gather_step(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
@@ -42,6 +43,25 @@ def sum_shares_step(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> 
     return sums
 
 
+def _expert_sums(
+    p: Program,
+    x: Buffer,
+    scale: Buffer,
+    targets: Buffer,
+    sources: Buffer,
+    offsets: Buffer,
+    keep: int,
+) -> Buffer:
+    experts, pack = offsets.shape[-1] - 1, pack_of(x)
+    sums = p.empty((*x.shape[:keep], experts, x.shape[-1]), x.dtype)
+    blocks = math.prod(sums.shape[:-1]) * cdiv(x.shape[-1] // pack, _SUM_LANES)
+    args = _layout(x, pack, targets, sources), offsets, experts, math.prod(x.shape[keep:-2])
+    p.cuda(
+        kernel("expert_sums", x.dtype, pack), blocks, _SUM_LANES * _SUM_WAYS, *args, x, scale, sums
+    )
+    return sums
+
+
 def fill_spare_step(p: Program, rows: Buffer, offsets: Buffer) -> None:
     """Write the rows that no group owns."""
     *batch, length, width = rows.shape
@@ -52,10 +72,19 @@ def fill_spare_step(p: Program, rows: Buffer, offsets: Buffer) -> None:
 
 def _alone(step: Build) -> Callable[..., Tensor]:
     run = program(step)
-    return lambda *tensors: run(*[x if x is None else x.contiguous() for x in tensors])
+    return lambda *tensors, **constants: run(
+        *[x if x is None else x.contiguous() for x in tensors], **constants
+    )
 
 
 gather, combine, row_dot = map(_alone, (gather_step, combine_step, row_dot_step))
+_expert_sums_alone = _alone(_expert_sums)
+
+
+def expert_sums(
+    x: Tensor, scale: Tensor, targets: Tensor, sources: Tensor, offsets: Tensor, keep: int
+) -> Tensor:
+    return _expert_sums_alone(x, scale, targets, sources, offsets, keep=keep)
 
 
 def pack_of(x: Buffer) -> int:

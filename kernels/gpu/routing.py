@@ -1,4 +1,7 @@
-"""Top-k and the plan's sort; the twins of ``reference.routing``."""
+"""Top-k and the plan's sort; the twins of ``reference.routing``.
+
+Where that raises for a bad id or size, a kernel asserts: looking would stall the host.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +14,6 @@ from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.gpu.program import Buffer, Program
 from puremoe.kernels.gpu.runner import program
 from puremoe.kernels.reference import routing as reference
-
-offsets = reference.offsets
 
 _SHARED_WORDS = 48 * 1024 // 4
 _MAX_CHUNKS = 128  # Every block reads every chunk's counts.
@@ -31,11 +32,15 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 
 
 def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, ...]:
-    if not fits(num_experts):
-        return reference.sort(experts, kept, num_experts, num_rows)
-    return (
-        *_sort_alone(experts.contiguous(), kept.contiguous(), count=num_experts, rows=num_rows),
-    )
+    experts, kept = experts.contiguous(), kept.contiguous()
+    if fits(num_experts):
+        return (*_sort_alone(experts, kept, count=num_experts, rows=num_rows),)
+    _check_ids(experts, kept, count=num_experts)
+    return reference.sort_unchecked(experts, kept, num_experts, num_rows)
+
+
+def offsets(sizes: Tensor, num_rows: int) -> Tensor:
+    return _offsets(sizes.long().contiguous(), rows=num_rows)
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> Sequence[Tensor]:
@@ -70,6 +75,22 @@ def _top_k(p: Program, scores: Buffer, k: int) -> Buffer:
     chosen = p.empty((*scores.shape[:-1], k), torch.int64)
     _for_each_token(p, "top_k", scores, scores, chosen, k=k)
     return chosen
+
+
+@program
+def _check_ids(p: Program, experts: Buffer, kept: Buffer, count: int) -> list[Buffer]:
+    chunks = cdiv(experts.size, 256)
+    queue = experts, kept, experts.size, 1, count, chunks, 32
+    p.cuda(Kernel("sort.cu", "check_ids"), chunks, 256, queue)
+    return []
+
+
+@program
+def _offsets(p: Program, sizes: Buffer, rows: int) -> Buffer:
+    *batch, groups = sizes.shape
+    starts = p.empty((*batch, groups + 1), torch.int32)
+    p.cuda(Kernel("sort.cu", "group_offsets"), math.prod(batch), 32, sizes, starts, groups, rows)
+    return starts
 
 
 def _for_each_token(

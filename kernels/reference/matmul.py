@@ -20,8 +20,6 @@ def groups(offsets: Tensor) -> Iterator[tuple[Batch, int, slice]]:
     """The batch index, the expert and the rows of each group that has any."""
     batches = product(*map(range, offsets.shape[:-1]))
     for batch, starts in zip(batches, offsets.reshape(-1, offsets.shape[-1]).tolist(), strict=True):
-        if starts[-1] < 0:
-            raise ValueError("grouped_matmul: sizes are negative, or sum to more than the rows")
         for expert, (start, end) in enumerate(pairwise(starts)):
             if end > start:
                 yield batch, expert, slice(start, end)

@@ -26,13 +26,19 @@ def sort(
         ``targets [T, K]``, each assignment's row or -1; ``sources [R]``, each row's assignment
         ``t * K + k`` or -1; and ``offsets [E + 1]``, where each expert's rows start.
     """
-    known = (experts >= 0) & (experts < num_experts)
-    if experts.is_cpu and (kept & ~known).any():
+    unknown = kept & ((experts < 0) | (experts >= num_experts))
+    if unknown.any():
         raise ValueError(
-            f"plan: routing.experts holds {int(experts[kept & ~known][0])}, but there are "
+            f"plan: routing.experts holds {int(experts[unknown][0])}, but there are "
             f"{num_experts} experts; set routing.kept to False where a choice is to be skipped"
         )
-    targets, sources, offsets = _sort_all(experts.where(kept & known, num_experts), num_experts)
+    return sort_unchecked(experts, kept, num_experts, num_rows)
+
+
+def sort_unchecked(
+    experts: Tensor, kept: Tensor, num_experts: int, num_rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    targets, sources, offsets = _sort_all(experts.where(kept, num_experts), num_experts)
     offsets = offsets.clamp(max=num_rows)
     live = torch.arange(sources.shape[-1], device=experts.device) < offsets[..., -1:]
     sources = F.pad(sources.where(live, -1), (0, num_rows - sources.shape[-1]), value=-1)
@@ -52,20 +58,16 @@ def _sort_all(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor
 
 
 def offsets(sizes: Tensor, num_rows: int) -> Tensor:
-    """Where each group starts.
-
-    Sizes that do not fit raise on the CPU. Elsewhere looking would stall the host, so they give
-    offsets of -1, which the products answer with NaN.
-    """
+    """Where each group starts."""
     starts = F.pad(sizes.cumsum(-1), (1, 0))
-    fits = ((sizes >= 0) & (sizes <= num_rows) & (starts[..., 1:] <= num_rows)).all(-1, True)
-    if sizes.is_cpu and not fits.all():
-        bad = sizes[~fits[..., 0]][0].tolist()
+    fits = ((sizes >= 0) & (sizes <= num_rows) & (starts[..., 1:] <= num_rows)).all(-1)
+    if not fits.all():
+        bad = sizes[~fits][0].tolist()
         raise ValueError(
             f"grouped_matmul: sizes {bad} sum to {sum(bad)}, but there are {num_rows} rows; "
             "no size may be negative, nor their sum more than the rows"
         )
-    return torch.where(fits, starts, -1).int().contiguous()
+    return starts.int().contiguous()
 
 
 def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, ...]:

@@ -11,8 +11,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig
 from puremoe.pure.gates import CosineGate, LinearGate
 from puremoe.pure.optim.state import OptimizerState
-from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
-from puremoe.pure.routers.top_k import TopK
+from puremoe.pure.parallel.renumbered import ignores_numbers, marked
 from puremoe.pure.sharding.mesh import frames, group_of
 from puremoe.pure.sharding.ragged import ragged_all_to_all
 from puremoe.pure.sharding.specs import P, leaf_specs
@@ -67,7 +66,8 @@ def place_experts(load: Tensor, ranks: int, *, tolerance: float = 0.01) -> Tenso
 def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None) -> Tree:
     """Put expert ``order[i]`` in place ``i``, and its row of the router with it.
 
-    The layer's function stays the same, except in which expert wins an exact tie.
+    The layer's function stays the same, except in which expert wins an exact tie. From then on
+    ``moe`` refuses these parameters a router that goes by numbers, such as ``Hash`` or ``Replay``.
 
     Args:
         x: A layer's parameters, an optimizer's state for them, or a tensor ``[E]`` such as a bias.
@@ -101,14 +101,17 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
     rows = zip(
         leaves, each, leaf_specs(_check.caller, specs, x, "x"), tree.paths(x, "x"), strict=True
     )
-    return tree.unflatten(structure, [_move(*row) for row in rows])
+    result = tree.unflatten(structure, [_move(*row) for row in rows])
+    for one, layer in zip(orders, tree.flatten_up_to(prefix, result), strict=True):
+        if one is not None and isinstance(layer, dict):
+            layer["router"] = marked(layer["router"])
+    return result
 
 
 def _gate_rows(config: MoEConfig) -> tuple[str, ...]:
     """Raise unless it is known that the layer treats its experts alike, whatever their numbers."""
     router = config.router
-    # Exact types: a subclass may have rules or parameters of its own for each expert.
-    if type(router) not in (TopK, Sinkhorn, ExpertChoice) or getattr(router, "groups", None):
+    if not ignores_numbers(router):
         raise _check.fail(
             f"the router {router!r} may choose by an expert's number, so moving experts could "
             "change the function. TopK without groups, Sinkhorn and ExpertChoice do not."

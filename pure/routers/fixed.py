@@ -1,15 +1,18 @@
 """Routers whose choices come from outside. They hold data, so pass them as ``moe(router=...)``."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from puremoe.pure import keys
+from puremoe.pure.assertion import provided_p
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.scoring import Scoring, best, prepare
+from puremoe.pure.routers.balanced import ExpertChoice
+from puremoe.pure.routers.scoring import SCORES, Scoring, best, prepare
 from puremoe.pure.routing import Routing
 
 
@@ -57,17 +60,30 @@ class Hash:
         return Scoring(normalize=True).route(logits, experts, mask)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Replay(Scoring):
-    """Repeat recorded choices, and weigh them by the present logits with ``TopK``'s options.
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """Repeat recorded choices, and weigh them by the present logits.
 
     The router so keeps its gradient while the choices stay those of, say, the sampling run.
 
     Args:
         recorded: A ``Routing``, whose drops are repeated too, or expert ids ``[T, K]``.
+        score: As for ``TopK``, like ``normalize`` and ``scale``. Each that you leave out is taken
+            from ``config.router``. If you leave out all, a ``Routing`` that was weighed in another
+            way raises, or on a GPU fails a device-side assertion.
     """
 
     recorded: Routing | Tensor
+    _: KW_ONLY
+    score: str | None = None
+    normalize: bool | None = None
+    scale: float | None = None
+
+    __repr__ = as_call
+
+    def __post_init__(self) -> None:
+        if self.score is not None:
+            Checker("Replay").one_of("score", self.score, SCORES)
 
     def __call__(
         self,
@@ -76,17 +92,49 @@ class Replay(Scoring):
         mask: Tensor | None = None,
         bias: Tensor | None = None,
         key: Tensor | None = None,
+        in_place_of: Any = None,
     ) -> Routing:
         logits, count = prepare("Replay", logits, mask, bias), logits.shape[-1]
         recorded = self.recorded
         ids = recorded.experts if isinstance(recorded, Routing) else recorded
         Checker("Replay").integer("recorded", ids)
         experts = _for_each_token("Replay", "recorded", ids, logits).long()
-        # An id out of range must not be looked up; ``plan`` then rejects it, or on a GPU drops it.
-        routing = self.route(logits, experts.clamp(0, count - 1), mask)._replace(experts=experts)
+        known = experts.clamp(0, count - 1)  # ``plan`` rejects the others, unless they are dropped.
+        options = {"score": self.score, "normalize": self.normalize, "scale": self.scale}
+        given = {name: value for name, value in options.items() if value is not None}
+        scoring = replace(_scoring_of(in_place_of), **given)
+        routing = scoring.route(logits, known, mask)
         if not isinstance(recorded, Routing):
-            return routing
-        return routing._replace(kept=routing.kept & recorded.kept.reshape(experts.shape))
+            return routing._replace(experts=experts)
+        if not given:
+            experts = provided_p(experts, _explains(scoring, recorded), _OTHER_SCORING)
+        kept = routing.kept & recorded.kept.reshape(experts.shape)
+        return routing._replace(experts=experts, kept=kept)
+
+
+_OTHER_SCORING = (
+    "Replay: the recorded weights do not follow from the recorded logits by the scoring in use. "
+    "Pass Replay the score, normalize and scale of the router that was recorded."
+)
+
+
+def _scoring_of(router: Any) -> Scoring:
+    router = getattr(router, "router", router)  # A loaded block's is wrapped with its bias.
+    if isinstance(router, Scoring):
+        return Scoring(score=router.score, normalize=router.normalize, scale=router.scale)
+    return Scoring(normalize=False if isinstance(router, ExpertChoice) else None)
+
+
+def _explains(scoring: Scoring, recorded: Routing) -> Tensor:
+    """Whether each recorded weight is what ``scoring`` gives, up to the rounding of its dtype."""
+    logits = prepare("Replay", recorded.logits.detach(), None, None)
+    experts = recorded.experts.long().clamp(0, logits.shape[-1] - 1)
+    weights = scoring.route(logits, experts, None).weights.detach()
+    rounding = max(
+        1e-3, 8 * max(torch.finfo(x.dtype).eps for x in (recorded.weights, recorded.logits))
+    )
+    differs = (weights - recorded.weights.detach()).abs() > rounding * weights.abs().amax(-1, True)
+    return ~(differs & recorded.kept)
 
 
 def _for_each_token(caller: str, name: str, x: Tensor, logits: Tensor) -> Tensor:

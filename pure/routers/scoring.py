@@ -13,6 +13,8 @@ from puremoe.pure.primitive import Operation, batch_in_front, primitive
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routing import Routing, masked
 
+SCORES = "softmax", "softmax_after", "sigmoid"
+
 _top_k_p: Operation = primitive(
     "top_k(Tensor scores, int k) -> Tensor",
     kernel=lambda scores, k: backend.load("routing", scores.device).top_k(scores, k),
@@ -40,6 +42,11 @@ def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | Non
     if bias is not None:
         check.floating("bias", bias, logits.shape[-1:])
         check.same_device("bias", bias, "logits", logits)
+        if bias.itemsize < 4:
+            raise check.fail(
+                f"bias is {bias.dtype}, whose rounding changes which experts are chosen; keep it "
+                "in float32. Under fully_shard, set cast_forward_inputs=False in the policy."
+            )
     return masked(cast(logits, wide(logits.dtype)), mask)
 
 
@@ -52,9 +59,7 @@ class Scoring:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        Checker(type(self).__name__).one_of(
-            "score", self.score, ("softmax", "softmax_after", "sigmoid")
-        )
+        Checker(type(self).__name__).one_of("score", self.score, SCORES)
 
     def __hash__(self) -> int:
         # A dataclass's own would fail on the blank instance that Dynamo 2.11 hashes.

@@ -70,6 +70,7 @@ def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
     permute.gather(x, None, indices, indices[:, 0])
     permute.row_dot(x, x, indices, indices[:, 0])
+    permute.expert_sums(x, x[:, :1], indices, indices[:, 0], indices[:, 0], 0)
 
 
 if __name__ == "__main__":
@@ -97,5 +98,10 @@ if __name__ == "__main__":
         permutations(dtype, 32)
     rows = torch.empty(512, 256, dtype=torch.bfloat16)
     matmul.grouped_matmul(rows, rows[None, :256], torch.zeros(2, dtype=torch.int32))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    in_parts(torch.float32, 4096, 256, 256)
+    ids = torch.zeros(4, 1, dtype=torch.int64)
+    routing.sort(ids, ids == 0, 10_000, 4)
+    routing.offsets(ids[:, 0], 4)
     compile_step(Kernel("random.cu", "philox"), card)
     print(json.dumps(COMPILED))

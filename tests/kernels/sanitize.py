@@ -13,16 +13,18 @@ def layer(tokens, dim, hidden, dtype, **options):
     config = pm.MoEConfig(dim, hidden, 5, pm.TopK(2), **options)
     params = pm.init_moe(pm.key(0), config, dtype=dtype, device="cuda")
     x = torch.randn(2, tokens, dim, dtype=dtype, device="cuda")
-    wild = torch.randint(-2, 9, (tokens, 2), device="cuda") * 2 ** torch.tensor(
-        [0, 31], device="cuda"
-    )
+    wild = torch.randint(-2, 9, (tokens, 2), device="cuda")
+    wild[:, 1] <<= 31
+
+    def partly_dropped(logits, **_):
+        return pm.Routing(wild, logits[:, :2], (wild >= 0) & (wild < 5), logits)
 
     def loss(params, x, router=None):
         return pm.moe(params, x, config, router=router)[0].float().square().mean()
 
     grads, _ = grad(loss, (0, 1))(params, x)
     vmap(grad(loss), (None, 0))(params, x)
-    vmap(grad(lambda *args: loss(*args, pm.Replay(wild)), (0, 1)), (None, 0))(params, x)
+    vmap(grad(lambda *args: loss(*args, partly_dropped), (0, 1)), (None, 0))(params, x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))
     optimizer = pm.adamw(1e-3, state_dtype=dtype)
@@ -43,6 +45,6 @@ if __name__ == "__main__":
     layer(9, 7, 5, torch.float64, weighting="before", capacity=3)
     layer(9, 7, 5, torch.float64, activation=torch.tanh)
     rows = torch.randn(12, 7, dtype=torch.float64, device="cuda")
-    pm.grouped_matmul(rows, rows[:10].view(2, 5, 7), torch.tensor([9, 9], device="cuda"))
+    pm.grouped_matmul(rows, rows[:10].view(2, 5, 7), torch.tensor([9, 2], device="cuda"))
     torch.cuda.synchronize()
     print("done")

@@ -1,5 +1,7 @@
 """What only a GPU shows: the tuned tiles, repeatable bits, no synchronisation, 64-bit offsets."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +10,7 @@ from torch.func import grad, vmap
 from torch.nn import functional as F
 
 import puremoe as pm
+from puremoe.kernels import backend
 from tests import matrix
 from tests.helpers import output_and_gradients, poison_memory, randn, random_params, relative_errors
 
@@ -163,24 +166,62 @@ def test_a_step_never_synchronises_and_replays_in_a_graph(name):
     torch.testing.assert_close(captured, step(), rtol=0, atol=0)
 
 
-def test_expert_ids_out_of_range_are_dropped():
-    config, params, x = problem(6, 16, 16)
-    ids = torch.tensor([[0], [5], [-1], [2**40], [-(2**33)], [4]], device="cuda")
+REPLAY = """
+config = pm.MoEConfig(8, 8, {count}, pm.TopK(1))
+params, x = pm.init_moe(pm.key(0), config, device="cuda"), torch.ones(2, 8, device="cuda")
+pm.moe(params, x, config, router=pm.Replay(torch.tensor([[0], [{id}]], device="cuda")))
+"""
+SIZES = """
+rows, weight = torch.ones(12, 8, device="cuda"), torch.ones(2, 8, 8, device="cuda")
+pm.grouped_matmul(rows, weight, torch.tensor({sizes}, device="cuda"))
+"""
+SCORING = """
+logits = torch.randn(5, 4, device="cuda")
+pm.Replay(pm.TopK(2, scale=2.0)(logits))(logits)
+"""
+REMAT = """
+scale, x = [2.0], torch.ones(3, device="cuda", requires_grad=True)
+y = pm.remat(lambda x: x * scale[0])(x)
+scale[0] = 3.0
+y.sum().backward()
+"""
+ASSERTIONS = {
+    "id too large": (REPLAY.format(count=4, id=4), "id out of range"),
+    "id that wraps": (REPLAY.format(count=4, id=-(2**32)), "id out of range"),
+    "id among thousands": (REPLAY.format(count=7000, id=7000), "id out of range"),
+    "sizes too large": (SIZES.format(sizes=[9, 9]), "sum to more than the rows"),
+    "size that wraps": (SIZES.format(sizes=[-(2**32), 3]), "sizes that are negative"),
+    "other scoring": (SCORING, "recorded weights do not follow"),
+    "second run": (REMAT, "second run"),
+}
 
-    def router(logits, **_):
-        return pm.Routing(ids, torch.ones_like(logits[:, :1]), ids == ids, logits)
 
-    y, *grads = output_and_gradients(lambda *a: pm.moe(*a, config, router=router)[0], params, x)
-    assert y.any(-1).tolist() == [True, False, False, False, False, True]
-    assert all(g.isfinite().all() for g in grads)
+@pytest.mark.parametrize("fault", ASSERTIONS)
+def test_a_fault_on_the_device_fails_an_assertion(fault):
+    code, message = ASSERTIONS[fault]  # It ends a process's use of the GPU.
+    code = f"import torch, puremoe as pm{code}torch.cuda.synchronize()"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode and message in result.stdout + result.stderr, result.stderr
+    assert "device-side assert" in result.stderr
 
 
-@pytest.mark.parametrize("sizes", [[9, 9], [-1, 3], [2**40, 0]], ids=str)
-def test_sizes_that_do_not_fit_give_nan(sizes):
-    rows, weight = randn(12, 8, device="cuda"), randn(2, 8, 8, device="cuda")
-    sizes = torch.tensor(sizes, device="cuda")
-    y, d_rows, _ = output_and_gradients(lambda *a: pm.grouped_matmul(*a, sizes), rows, weight)
-    assert y.isnan().all() and d_rows.isnan().all()
+@pytest.mark.parametrize("groups", [1, 32, 33, 100])
+def test_offsets_are_the_running_sum(groups):
+    sizes = torch.randint(9, (3, groups), device="cuda")
+    starts = backend.load("routing", sizes.device).offsets(sizes, int(sizes.sum(-1).max()))
+    assert torch.equal(starts.long(), torch.nn.functional.pad(sizes.cumsum(-1), (1, 0)))
+
+
+def test_tf32_rounds_as_cublas_does(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    rows, weight = torch.randn(1024, 512, device="cuda"), torch.randn(1, 512, 512, device="cuda")
+    seed = torch.randn(1024, 512)
+    products = lambda *a: pm.grouped_matmul(*a, [1024]), lambda rows, weight: rows @ weight[0].T
+    ours, theirs = (output_and_gradients(f, rows, weight, of=seed) for f in products)
+    truth = output_and_gradients(products[1], rows.double(), weight.double(), of=seed)
+    for x, y, true in zip(ours, theirs, truth, strict=True):
+        assert ((x - true) * true).sum().abs() < 2e-5 * true.square().sum()
+        assert 1e-5 * true.norm() < (x - true).norm() < 1.1 * (y - true).norm()
 
 
 @pytest.mark.parametrize(

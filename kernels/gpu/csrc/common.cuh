@@ -57,9 +57,9 @@ __device__ inline void await_previous_kernel() {
 __device__ inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // The sum of x over this lane and those before it.
-__device__ inline int running_sum(int x) {
+template <class Integer> __device__ Integer running_sum(Integer x) {
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int lower = __shfl_up_sync(ALL_LANES, x, distance);
+    const Integer lower = __shfl_up_sync(ALL_LANES, x, distance);
     if (threadIdx.x % 32 >= distance) x += lower;
   }
   return x;

@@ -98,6 +98,12 @@ __device__ inline void copy_pack(u32 to, const void* from, bool live) {
                "r"(live ? 16 : 0) : "memory");
 }
 
+// copy_pack writes through PTX's generic proxy and wgmma reads through its async one. A barrier
+// does not order the two.
+__device__ inline void show_copies_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Four 8 x 8 matrices from the layout of a product's result. Each lane names one row's address.
 template <bool Transposed> __device__ void store_matrices(u32 to, const u32* pairs) {
 #define PUREMOE_STORE(how)                                                                 \

@@ -202,6 +202,7 @@ __device__ void multiply(Shared& shared, const Problem& problem, const Ending& e
     for (int step = 0; step < tile.steps; ++step, ++turn) {
       auto& stage = shared.stages[turn % STAGES];
       shared.full[turn % STAGES].wait(turn / STAGES);
+      if (GATHER) show_copies_to_tensor_cores();
       sums.add<OUTER, OUTER || FLIPPED>(shared_address(stage.left[side]),
                                         shared_address(stage.right), tile.opens && step == 0);
       sums.wait<1>();

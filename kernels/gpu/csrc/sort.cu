@@ -1,4 +1,4 @@
-// The stable counting sort that gives each assignment its row.
+// The stable counting sort that gives each assignment its row, and the row where a group starts.
 #include "common.cuh"
 
 // Assignments queue choice by choice, then token by token. A block takes one chunk of a batch's
@@ -13,7 +13,7 @@ struct Queue {
   __device__ i64 size() const { return tokens * choices; }
 
   // Calls visit(assignment, expert) on all 32 lanes together. The expert is -1 if the assignment
-  // is dropped or its id is out of range, and both are -1 past the end of the queue.
+  // is dropped, and both are -1 past the end of the queue.
   template <class Visit> __device__ void walk(Visit visit) const {
     const i64 first = (i64(chunk()) * (blockDim.x / 32) + threadIdx.x / 32) * run;
     for (i64 base = first; base < min(first + run, size()); base += 32) {
@@ -22,7 +22,10 @@ struct Queue {
       if (place < size()) {
         assignment = place % u32(tokens) * u32(choices) + place / u32(tokens);
         const i64 at = batch() * size() + assignment, id = chosen[at];
-        if (kept[at] && id >= 0 && id < experts) expert = id;
+        if (kept[at]) {
+          assert(id >= 0 && id < experts && "puremoe: routing.experts has an id out of range");
+          expert = id;
+        }
       }
       visit(assignment, expert);
     }
@@ -111,4 +114,26 @@ extern "C" __global__ void place(Queue queue, const int* chunk_counts, int* targ
     if (row >= 0) sources[row] = assignment;
     if (assignment >= 0) targets[assignment] = row;
   });
+}
+
+// For a queue that torch is to sort.
+extern "C" __global__ void check_ids(Queue queue) {
+  await_previous_kernel();
+  queue.walk([](int, int) {});
+}
+
+// A warp to a batch.
+extern "C" __global__ void group_offsets(const i64* sizes, int* offsets, i64 groups, i64 rows) {
+  await_previous_kernel();
+  sizes += blockIdx.x * groups, offsets += blockIdx.x * (groups + 1);
+  if (threadIdx.x == 0) offsets[0] = 0;
+  i64 carry = 0;
+  for (i64 base = 0; base < groups; base += 32) {
+    const i64 group = base + threadIdx.x, size = group < groups ? sizes[group] : 0;
+    const i64 end = carry + running_sum(size);
+    assert(size >= 0 && size <= rows && end <= rows &&
+           "puremoe: grouped_matmul has sizes that are negative, or sum to more than the rows");
+    if (group < groups) offsets[group + 1] = end;
+    carry = __shfl_sync(ALL_LANES, end, 31);
+  }
 }

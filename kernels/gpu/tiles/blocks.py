@@ -52,7 +52,15 @@ def accumulator(out: tensor, M: constexpr, N: constexpr) -> tensor:
 
 @triton.jit
 def multiply_add(a: tensor, b: tensor, total: tensor, PRECISION: constexpr) -> tensor:
+    if PRECISION == "tf32":
+        a, b = _round_to_tf32(a), _round_to_tf32(b)
     return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def _round_to_tf32(x: tensor) -> tensor:
+    """Tensor cores ignore the last 13 bits, which would shrink every product."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit

@@ -1,0 +1,38 @@
+"""Telling that ``move_experts`` has renumbered a layer, which some routers would get wrong.
+
+The mark must pass through every transform and optimizer, and yet leave the tree's keys and leaves
+as they were. So the gate's parameters become a ``defaultdict``: pytree libraries keep its factory,
+and match it with a plain dict.
+"""
+
+from collections import defaultdict
+from typing import Any, NoReturn
+
+from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
+from puremoe.pure.routers.top_k import TopK
+
+
+def renumbered() -> NoReturn:
+    raise KeyError("the gate has no such parameter")
+
+
+def marked(gate: dict[str, Any]) -> dict[str, Any]:
+    return defaultdict(renumbered, gate)
+
+
+def is_marked(node: Any) -> bool:
+    return isinstance(node, defaultdict) and node.default_factory is renumbered
+
+
+def ignores_numbers(router: Any) -> bool:
+    """Whether ``router`` is known to treat all experts alike. A subclass may have other rules."""
+    return type(router) in (TopK, Sinkhorn, ExpertChoice) and not getattr(router, "groups", None)
+
+
+def check_router(gate: Any, router: Any) -> None:
+    if is_marked(gate) and not ignores_numbers(router):
+        raise ValueError(
+            f"moe: move_experts has renumbered these experts, and {type(router).__name__} may "
+            "choose by the old numbers. If it means the new ones, as a later recording does, say "
+            'so with params["router"] = dict(params["router"]).'
+        )
