@@ -87,9 +87,9 @@ def pool(backend, size):
 
 
 class Pool:
-    """Processes that have joined one process group, and wait for functions to run."""
+    """Processes that wait for functions to run, in one process group if they are `joined`."""
 
-    def __init__(self, backend, size):
+    def __init__(self, backend, size, *, joined=True):
         # Forking from a server imports torch once for all ranks, but CUDA does not survive it.
         context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")
         if backend != "nccl":
@@ -98,7 +98,7 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory(prefix="puremoe-ranks-")
         for rank in range(size):
             ours, theirs = context.Pipe()
-            args = backend, rank, size, self._folder.name, theirs
+            args = backend, rank, size, self._folder.name if joined else None, theirs
             self._processes.append(context.Process(target=_serve, args=args, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -147,14 +147,16 @@ def _serve(backend, rank, size, folder, pipe):
     for message in ("There is a performance drop", "puremoe"):
         warnings.filterwarnings("error", message)
     if backend == "nccl":
+        os.environ["LOCAL_RANK"] = "0"  # Newer torch binds NCCL to this GPU, whichever is current.
         torch.cuda.set_device(0)
-    dist.init_process_group(
-        backend,
-        store=dist.FileStore(f"{folder}/store", size),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=PATIENCE),
-    )
+    if folder:
+        dist.init_process_group(
+            backend,
+            store=dist.FileStore(f"{folder}/store", size),
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=PATIENCE),
+        )
     world = World(backend, rank, size)
     while True:
         try:

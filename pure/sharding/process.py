@@ -1,7 +1,7 @@
 """A mesh with one process for each rank, on ``torch.distributed``."""
 
 from collections.abc import Callable, Mapping
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,11 @@ def process_mesh(
             error that you can catch. Otherwise torch ends the process at the timeout.
         sizes: The size of each axis, by name. Their product is the number of processes.
     """
+    if not dist.is_available():
+        raise RuntimeError(
+            "process_mesh: this torch was built without torch.distributed. Use simulated_mesh, "
+            "or another build of torch."
+        )
     if not isinstance(timeout, (int, float)) or not timeout > 0:
         raise ValueError(f"process_mesh: timeout is {timeout!r}, not a positive number of seconds")
     if device_mesh is not None:
@@ -76,15 +81,14 @@ class ProcessMesh(Mesh):
                     f"{self} has {self.size} ranks, but the job has {world}. Start {self.size} "
                     "processes with torchrun, or use simulated_mesh."
                 )
-            process_groups.start(backend, options.timeout)
             ranks = torch.arange(self.size, device="cpu").view(*sizes.values())
-            self.device = process_groups.local_device(backend)
+            self.device = process_groups.join(backend, options.timeout)
         else:
             ranks = device_mesh.mesh
-            self.device = process_groups.local_device(backend, device_mesh.device_type)
+            self.device = process_groups.join(backend, options.timeout, device_mesh.device_type)
         place = (ranks == dist.get_rank()).nonzero()[0].tolist()
         self.coordinates: dict[str, int] = dict(zip(sizes, place, strict=True))
-        self._groups = process_groups.Groups(ranks, list(sizes), backend, options)
+        self._groups = process_groups.Groups(ranks, list(sizes), backend, self.device, options)
         if options.blocking:
             self._groups.connect(self.device)
         self._device_mesh = device_mesh
@@ -108,6 +112,19 @@ class ProcessMesh(Mesh):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    # A copy of a module talks to the same ranks, over the same connections.
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self} cannot be pickled, as its connections belong to this process. Save the "
+            "parameters or a state_dict, and call process_mesh again where you load them."
+        )
 
     def run(self, f: Callable[[], T], device: torch.device | None) -> T:
         return call_within((*frames(), Frame(self, {})), f)

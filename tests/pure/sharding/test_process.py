@@ -1,6 +1,8 @@
 """What only real ranks have: start-up, wrapped meshes, failures and disagreements."""
 
+import copy
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -81,6 +83,18 @@ def test_a_device_mesh_is_wrapped_with_its_own_order_of_ranks(world):
         assert members(world, part, "dp") == [world.rank % 2, world.rank % 2 + 2]
     with pytest.raises(ValueError, match="needs mesh_dim_names"):
         pm.process_mesh(init_device_mesh("cpu", (4,)))
+
+
+@on("gloo")
+def test_a_copy_of_a_module_shares_its_mesh_and_a_pickle_is_refused(world):
+    module = torch.nn.Linear(2, 2)
+    module.mesh = world.mesh(a=2, b=2)
+    for copied in copy.deepcopy(module).mesh, copy.copy(module).mesh, copy.copy(module.mesh):
+        assert copied is module.mesh
+    with pytest.raises(TypeError, match=r"process_mesh\(a=2, b=2\) cannot be pickled"):
+        pickle.dumps(module)
+    module.mesh = pm.simulated_mesh(a=2)
+    assert pickle.loads(pickle.dumps(copy.deepcopy(module))).mesh.shape == {"a": 2}
 
 
 @on("gloo", "nccl")
