@@ -4,6 +4,7 @@ Where a tensor has a row for each rank, its rows are in the order of the mesh ax
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -21,6 +22,24 @@ if dist.is_available():  # Newer torch has renamed these two, and warns about th
 _DESCRIPTION_BYTES = 512
 _CHECKSUM_WORDS = 1 << 22
 
+
+def _dtypes(pattern: str) -> list[torch.dtype]:
+    """Those with such a name. Which ones there are depends on the version of torch."""
+    known = {x for x in vars(torch).values() if isinstance(x, torch.dtype)}
+    return [dtype for dtype in known if re.fullmatch(rf"torch\.({pattern})", str(dtype))]
+
+
+# Containers of bits, which torch can copy but cannot compute with.
+OPAQUE = frozenset(_dtypes("bits.*|float4.*"))
+# Torch cannot copy the sub-byte integers, and a quantized tensor has a scale beside its bytes.
+IMMOVABLE = frozenset(_dtypes("u?int[1-7]|qu?int.*"))
+# uint64 wraps around in int64, which leaves a sum's bits as they are.
+_STAND_INS = (
+    dict.fromkeys(_dtypes("u?int16"), torch.int32)
+    | dict.fromkeys(_dtypes("uint32|uint64"), torch.int64)
+    | dict.fromkeys(_dtypes("float8.*"), torch.float32)
+    | dict.fromkeys(_dtypes("b?complex32"), torch.complex64)
+)
 
 # Given such a list, an exchange may return before its result has arrived. It then adds to the list
 # the function that waits for it.
@@ -64,7 +83,7 @@ class Channel:
 
     def sum(self, x: Tensor, label: str) -> Tensor:
         self._agree("sum", label, x, x.shape)
-        total = x.to(_summable(x.dtype), memory_format=torch.contiguous_format, copy=True)
+        total = x.to(computable(x.dtype), memory_format=torch.contiguous_format, copy=True)
         if total.numel():
             self._call(dist.all_reduce, _numbers(total))
         return total.to(x.dtype)
@@ -75,7 +94,7 @@ class Channel:
 
     def scatter(self, x: Tensor, label: str) -> Tensor:
         self._agree("scatter", label, x, x.shape)
-        pieces = self._reorder(x, self.position).to(_summable(x.dtype))
+        pieces = self._reorder(x, self.position).to(computable(x.dtype))
         total = pieces.new_empty(x.shape[1:])
         if total.numel():
             self._call(reduce_scatter_single, _numbers(total), _numbers(pieces))
@@ -163,7 +182,7 @@ class Channel:
         if len(set(checksums)) == 1:
             return None
         # Kernels that use atomics round differently from rank to rank, and that is no mistake.
-        values = self._gather(_numbers(x))
+        values = self._gather(_bytes(x) if x.dtype in OPAQUE else _numbers(x))
         if values.is_floating_point():
             values = values.float() if values.itemsize == 1 else values
             slack = 16 * torch.finfo(values.dtype).eps * values.nan_to_num(0, 0, 0).abs().max()
@@ -252,6 +271,11 @@ def can_read(x: Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def computable(dtype: torch.dtype) -> torch.dtype:
+    """``dtype``, or one that holds its values if gloo, NCCL or torch cannot compute in it."""
+    return _STAND_INS.get(dtype, dtype)
+
+
 def _flat(x: Tensor) -> Tensor:
     # A contiguous tensor of one entry, or none, may have any stride, which view(dtype) refuses.
     return x.contiguous().as_strided((x.numel(),), (1,))
@@ -264,10 +288,6 @@ def _bytes(x: Tensor) -> Tensor:
 
 def _numbers(x: Tensor) -> Tensor:
     return _flat(torch.view_as_real(x) if x.is_complex() else x)
-
-
-def _summable(dtype: torch.dtype) -> torch.dtype:
-    return torch.int32 if dtype == torch.int16 else dtype
 
 
 def _checksum(x: Tensor) -> Tensor:

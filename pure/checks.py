@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import FLOATS
+from puremoe.pure.dtensors import dtensor_problem, refuse_dtensor
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -27,6 +28,7 @@ class Checker:
     def tensor(self, name: str, x: Any, shape: Shape = None) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"{self.caller}: {name} is a {type(x).__name__}; pass a torch tensor")
+        refuse_dtensor(self.caller, name, x)
         if shape is not None and not _fits(x.shape, shape):
             wanted = ", ".join(map(str, shape))
             raise self.fail(f"{name} has shape {list(x.shape)}, but must be [{wanted}]")
@@ -68,7 +70,9 @@ class Checker:
         self.entries(name, params, shapes)
         for key, shape in shapes.items():
             leaf = params[key]
-            is_float = isinstance(leaf, Tensor) and leaf.dtype in FLOATS
+            is_float = (
+                isinstance(leaf, Tensor) and leaf.dtype in FLOATS and not dtensor_problem(leaf)
+            )
             if is_float and leaf.shape == shape and leaf.device == x.device:
                 continue  # A small layer would notice the calls below.
             path = f'{name}["{key}"]'

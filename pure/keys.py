@@ -13,6 +13,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 Shape = Sequence[int] | int
@@ -53,6 +54,7 @@ def split(key: Tensor, n: int) -> Tensor:
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
     """Derive the key that belongs to a number, such as a step or a rank."""
     check_key("fold_in", key)
+    refuse_dtensor("fold_in", "data", data)
     if isinstance(data, float) or (isinstance(data, Tensor) and data.is_floating_point()):
         raise ValueError(f"fold_in: data must be an integer, but is {data!r}")
     if isinstance(data, Tensor):
@@ -97,6 +99,7 @@ def bernoulli(
 ) -> Tensor:
     """Draw ``True`` with probability ``p``. The shape and device default to those of ``p``."""
     if isinstance(p, Tensor):
+        refuse_dtensor("bernoulli", "p", p)
         shape = p.shape if shape is None else shape
         device = p.device if device is None else device
     elif not 0 <= p <= 1:
@@ -114,6 +117,7 @@ def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tens
 
 
 def check_key(caller: str, key: object) -> None:
+    refuse_dtensor(caller, "key", key)
     if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim != 0:
         seen = f"a {key.dtype} tensor {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
         raise ValueError(f"{caller}: key is {seen}; pass one key from pm.key or pm.split")

@@ -8,6 +8,7 @@ from torch import Tensor
 from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
+from puremoe.pure.dtensors import dtensor_problem
 from puremoe.pure.optim.recipe import Recipe, moments
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
@@ -76,4 +77,4 @@ def float_problem(x: Any) -> str | None:
         return f"has dtype {x.dtype}, but must be float16, bfloat16, float32 or float64"
     if x.layout != torch.strided:
         return f"has layout {x.layout}, but must be dense: call to_dense()"
-    return None
+    return dtensor_problem(x)

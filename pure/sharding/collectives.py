@@ -10,11 +10,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from puremoe.kernels.communication import OPAQUE, computable
+from puremoe.kernels.precision import cast
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
 from puremoe.pure.sharding.specs import indivisible
 from puremoe.pure.tree import Tree
+
+_SIGN_BIT = -(2**63)
 
 
 def axis_size(axis: Axis) -> int:
@@ -46,17 +50,44 @@ def pvary(x: Tree, axis: Axis) -> Tree:
 def pmean(x: Tree, axis: Axis) -> Tree:
     """The mean over the ranks of ``axis``, replicated."""
     leaves = _summands("pmean", x, axis)
-    # Dividing first keeps float16 from overflowing on the way to a mean that it can hold.
     n = leaves.group.size
-    early = [x / n if x.dtype == torch.float16 else x for x in leaves.tensors]
-    sums = leaves.send(lambda group, x: group.sum(x), early)
-    return leaves.rebuild([x if x.dtype == torch.float16 else x / n for x in sums])
+    sums = leaves.send(lambda group, x: group.sum(x), [_term(x, n) for x in leaves.tensors])
+    return leaves.rebuild([_mean(*pair, n) for pair in zip(sums, leaves.tensors, strict=True)])
+
+
+def _term(x: Tensor, n: int) -> Tensor:
+    """``x`` in a form that does not overflow on the way to a mean of ``n``."""
+    if x.dtype == torch.float16:
+        return x / n
+    return x.double() if _is_integer(x) else cast(x, computable(x.dtype))
+
+
+def _mean(total: Tensor, x: Tensor, n: int) -> Tensor:
+    if x.dtype == torch.float16:
+        return total
+    return cast(total / n, torch.get_default_dtype() if _is_integer(x) else x.dtype)
+
+
+def _is_integer(x: Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
 
 
 def pmax(x: Tree, axis: Axis) -> Tree:
     """The maximum over the ranks of ``axis``, replicated. A NaN wins; ties share the gradient."""
     leaves = _leaves("pmax", x, axis)
-    return leaves.rebuild(leaves.send(lambda group, x: group.max(x), leaves.tensors))
+    for i, leaf in enumerate(leaves.tensors):
+        if leaf.is_complex() or leaf.dtype in OPAQUE:
+            raise TypeError(
+                f"pmax: {leaves.name(i)} is {leaf.dtype}, which has no order; pass real numbers"
+            )
+    return leaves.rebuild(leaves.send(_maximum, leaves.tensors))
+
+
+def _maximum(group: Group, x: Tensor) -> Tensor:
+    values = cast(x, computable(x.dtype))
+    if x.dtype == torch.uint64:  # Its upper half has wrapped around to below zero.
+        return (group.max(values ^ _SIGN_BIT) ^ _SIGN_BIT).to(x.dtype)
+    return cast(group.max(values), x.dtype)
 
 
 def shard(x: Tree, axis: Axis, *, dim: int) -> Tree:
@@ -146,8 +177,12 @@ def _leaves(who: str, x: Tree, axis: Axis) -> Leaves:
 def _summands(who: str, x: Tree, axis: Axis) -> Leaves:
     leaves = _leaves(who, x, axis)
     for i, leaf in enumerate(leaves.tensors):
-        if leaf.dtype == torch.bool or (leaf.is_floating_point() and leaf.element_size() == 1):
-            raise TypeError(f"{who}: {leaves.name(i)} is {leaf.dtype}, too narrow to hold a sum")
+        is_tiny = leaf.is_floating_point() and leaf.element_size() == 1
+        if leaf.dtype == torch.bool or is_tiny or leaf.dtype in OPAQUE:
+            raise TypeError(
+                f"{who}: {leaves.name(i)} is {leaf.dtype}, too narrow to hold a sum; "
+                "convert it to int32 or float32"
+            )
     return leaves
 
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from puremoe.kernels.communication import computable
+from puremoe.kernels.precision import cast
+
 T = TypeVar("T")
 
 # One axis, or several as one: the first varies slowest.
@@ -57,10 +60,12 @@ class Group(ABC):
         """Send ``table[i, j]`` rows from rank ``i`` to rank ``j``. The table is taken on trust."""
 
     def sum(self, x: Tensor) -> Tensor:
-        return self.stack(x).sum(0, dtype=x.dtype)
+        rows = self.stack(cast(x, computable(x.dtype)))
+        return cast(rows.sum(0, dtype=rows.dtype), x.dtype)
 
     def vary(self, x: Tensor) -> Tensor:
-        return self.pick(x.expand(self.size, *x.shape))
+        wide = cast(x, computable(x.dtype))  # For the sum in backward.
+        return cast(self.pick(wide.expand(self.size, *x.shape)), x.dtype)
 
     def max(self, x: Tensor) -> Tensor:
         return self.stack(x).amax(0)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from puremoe.kernels.communication import IMMOVABLE
 from puremoe.pure import tree
+from puremoe.pure.dtensors import dtensor_problem
 from puremoe.pure.sharding.mesh import Group
 from puremoe.pure.sharding.specs import leaf_names
 from puremoe.pure.tree import Tree
@@ -27,8 +29,8 @@ class Leaves:
         self.structure: tree.Structure | None
         self.tensors, self.structure = ([values], None) if lone else tree.flatten(values)
         for i, x in enumerate(self.tensors):
-            if not isinstance(x, Tensor):
-                raise TypeError(f"{who}: {self.name(i)} is a {type(x).__name__}, not a tensor")
+            if problem := _problem(x):
+                raise TypeError(f"{who}: {self.name(i)} {problem}")
 
     def name(self, i: int) -> str:
         return leaf_names(self.values, self.root)[i]
@@ -67,6 +69,20 @@ class Leaves:
                 # As views, the results would be misaligned and would keep each other alive.
                 results[i] = part.reshape(part.shape[:-1] + tensors[i].shape[leading:]).clone()
         return results
+
+
+def _problem(x: object) -> str | None:
+    """Why no collective can take ``x``."""
+    if not isinstance(x, Tensor):
+        return f"is a {type(x).__name__}, not a tensor"
+    if x.is_nested:
+        return "is a nested tensor; pad it, or send its rows with ragged_all_to_all"
+    if x.layout != torch.strided:
+        return f"has layout {x.layout}, but must be dense: call to_dense()"
+    if x.dtype in IMMOVABLE:
+        remedy = "call dequantize()" if x.is_quantized else "view it as torch.uint8"
+        return f"is {x.dtype}, which cannot be sent; {remedy}"
+    return dtensor_problem(x)
 
 
 def _messages(tensors: list[Tensor], widths: list[int], small: int) -> list[list[int]]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from puremoe.kernels.communication import can_read
 from puremoe.kernels.process_groups import channel
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.primitive import Rule, batch_in_front, primitive
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
@@ -102,6 +103,7 @@ def _validate(leaves: Leaves, counts: Tensor, capacity: int | None) -> int:
     if not isinstance(counts, Tensor) or counts.is_floating_point() or counts.dtype == torch.bool:
         found = counts.dtype if isinstance(counts, Tensor) else f"a {type(counts).__name__}"
         raise TypeError(f"{_WHO}: counts must be a tensor of integers, but is {found}")
+    refuse_dtensor(_WHO, "counts", counts)
     if counts.shape != (group.size,):
         raise ValueError(
             f"{_WHO}: counts has shape {list(counts.shape)}, but mesh axis {group.name} "

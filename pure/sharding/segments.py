@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from puremoe.kernels.communication import computable
+from puremoe.kernels.precision import cast
+
 
 def starts_of(lengths: Tensor) -> Tensor:
     """Where runs of these lengths start when they lie end to end."""
@@ -18,4 +21,5 @@ def take_segments(rows: Tensor, starts: Tensor, lengths: Tensor, height: int) ->
     source = place + (starts - starts_of(lengths)).gather(-1, run)
     source = torch.where(place < ends[..., -1:], source, rows.shape[0])
     padded = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-    return padded.index_select(0, source.flatten()).reshape(*source.shape, *rows.shape[1:])
+    taken = cast(padded, computable(rows.dtype)).index_select(0, source.flatten())
+    return cast(taken, rows.dtype).reshape(*source.shape, *rows.shape[1:])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.sharding.mesh import Axis, axis_names
 from puremoe.pure.tree import Tree
 
@@ -96,6 +97,7 @@ def leaf_specs(who: str, specs: Tree, values: Tree, root: str) -> list[P]:
 
 def check_spec(who: str, name: str, x: object, spec: P, sizes: Mapping[str, int]) -> None:
     """Raise unless ``spec`` can describe the leaf ``x`` on a mesh with these axes."""
+    refuse_dtensor(who, name, x)
     for axis in spec.axes:
         if axis not in sizes:
             raise ValueError(

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from unittest import mock
 
@@ -153,6 +154,61 @@ def test_leaves_of_every_kind_travel_in_a_tree(world):
         assert_same(actual.double(), oracle)
 
 
+@pytest.mark.parametrize("name", ["uint8", "int8", "uint16", "int16", "uint32", "uint64", "int64"])
+@on()
+def test_integers_of_every_width_are_reduced(world, name):
+    mesh, axis, dtype = world.mesh(**SQUARE), ("a", "b"), getattr(torch, name)
+    top = torch.iinfo(dtype).max
+    # Each column's sum fits, and one rank's entry has the highest bit set.
+    rows = [[top - 9 if rank == column else column for column in range(4)] for rank in range(4)]
+    columns = list(zip(*rows, strict=True))
+    x, full = (torch.tensor(v, dtype=dtype).to(world.device) for v in (rows, [[top]] * 4))
+    for collective, expected in [
+        (pm.psum, [[*map(sum, columns)]] * 4),
+        (pm.pmax, [[*map(max, columns)]] * 4),
+        (functools.partial(pm.psum_scatter, dim=0), [[sum(column)] for column in columns]),
+    ]:
+        actual = by_rank(mesh, functools.partial(collective, axis=axis), x)
+        assert (actual.dtype, actual.tolist()) == (dtype, expected)
+    means = by_rank(mesh, lambda x: pm.pmean(x, axis), full)
+    assert_same(means.cpu(), torch.full((4, 1), float(top)))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@on()
+def test_narrow_floats_are_computed_in_wider_ones(world):
+    mesh, axis = world.mesh(**SQUARE), ("a", "b")
+    x = torch.randint(-2, 3, (4, 4)).float().to(world.device)
+    tiny, total = x.to(torch.float8_e4m3fn), x.sum(0).expand(4, 4)
+
+    def send_one_to_each(x):
+        counts = torch.ones(4, dtype=torch.int64, device=x.device)
+        return pm.ragged_all_to_all(x, counts, axis, capacity=4, hierarchical=True)[0]
+
+    def pull_back(x):
+        return vjp(lambda x: pm.pvary(x, axis), torch.zeros(4, dtype=x.dtype, device=x.device))[1](
+            x
+        )[0]
+
+    for f, values, expected in [
+        (lambda x: pm.pmax(x, axis), tiny, x.amax(0).expand(4, 4)),
+        (send_one_to_each, tiny, x.T),
+        (pull_back, tiny, total),
+        (lambda x: pm.psum(x, axis), (x * 1j).chalf(), total * 1j),
+        (lambda x: pm.pmean(x, axis), (x * 1j).chalf(), total * 0.25j),
+    ]:
+        actual = by_rank(mesh, f, values)
+        assert actual.dtype == values.dtype
+        assert_same(actual.to(expected.dtype), expected)
+
+
+@on("gloo")
+def test_copies_of_packed_bits_are_compared_as_bytes(world):
+    x = torch.full((2,), world.rank // 3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    with pytest.raises(ValueError, match="one has 0 where another has 1"):
+        pm.shard_map(lambda: x, world.mesh(**SQUARE), in_specs=(), out_specs=pm.P())()
+
+
 @on()
 def test_a_maximum_keeps_nan_and_shares_the_gradient_of_a_tie(world):
     mesh, axis = world.mesh(**SQUARE), ("a", "b")
@@ -228,6 +284,7 @@ def test_a_batch_and_small_leaves_each_take_one_message(world):
 @on("simulated", "gloo")
 def test_errors_name_the_leaf_and_the_numbers(world):
     x = {"ok": torch.zeros(4, 4), "odd": torch.zeros(6, 3)}
+    sparse, nested = x["ok"].to_sparse(), torch.nested.as_nested_tensor(x["ok"])
     mistakes = [
         (lambda: pm.psum(x, "tp"), r'psum: there is no axis "tp" in \w+_mesh\(a=2, b=2\)'),
         (lambda: pm.psum(x, ("a", "c")), 'no axis "c"'),
@@ -236,6 +293,11 @@ def test_errors_name_the_leaf_and_the_numbers(world):
         (lambda: pm.psum(x, 0), "an axis is a name or a tuple of names, not 0"),
         (lambda: pm.psum([x, 1.0], "a"), r"x\[1\] is a float, not a tensor"),
         (lambda: pm.psum(x["ok"] > 0, "a"), "x is torch.bool, too narrow"),
+        (lambda: pm.pmean(x["ok"].view(torch.bits16), "a"), "x is torch.bits16, too narrow"),
+        (lambda: pm.pmax(x["ok"] * 1j, "a"), "x is torch.complex64, which has no order"),
+        (lambda: pm.pvary(x["ok"].view(torch.int4), "a"), "torch.int4, .* view it as torch.uint8"),
+        (lambda: pm.psum(sparse, "a"), r"x has layout torch.sparse_coo, .* to_dense\(\)"),
+        (lambda: pm.psum(nested, "a"), "x is a nested tensor; pad it"),
         (
             lambda: pm.shard(x, ("a", "b"), dim=0),
             r'shard: x\["odd"\] has 6 rows, which mesh axis "a" x "b" of size 4 does not divide',
