@@ -1,4 +1,4 @@
-"""Run a test on a simulated mesh and on real ranks, which are started once and kept.
+"""Run a test on a simulated mesh and on real ranks, which are kept between tests.
 
     @on("simulated", "gloo", "nccl")
     def test_something(world):
@@ -10,6 +10,7 @@ share one GPU, and their tests are marked `gpu`. All traffic stays on the loopba
 """
 
 import atexit
+import contextlib
 import functools
 import importlib
 import inspect
@@ -86,6 +87,16 @@ def pool(backend, size):
     return _pools[backend, size]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def free_the_gpu():
+    """All of pytest's workers share one GPU, which cannot hold the idle ranks of each."""
+    yield
+    for (backend, _), ranks in _pools.items():
+        if backend == "nccl":
+            ranks.close()
+    torch.cuda.empty_cache()
+
+
 class Pool:
     """Processes that wait for functions to run, in one process group if they are `joined`."""
 
@@ -108,7 +119,8 @@ class Pool:
     def run(self, f, *args, may_die=(), **kwargs):
         """Each rank's `f(world, *args, **kwargs)`. `f` is defined at the top of its module."""
         for pipe in self._pipes:
-            pipe.send((f.__module__, f.__name__, args, kwargs))
+            with contextlib.suppress(ConnectionError):  # A dead rank is reported below.
+                pipe.send((f.__module__, f.__name__, args, kwargs))
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         results, failures = [None] * len(waiting), []
         deadline = time.monotonic() + PATIENCE
@@ -118,7 +130,9 @@ class Pool:
                 try:
                     results[rank], failure = pipe.recv()
                 except (EOFError, ConnectionError):
-                    failure = None if rank in may_die else "died"
+                    self._processes[rank].join(GRACE)
+                    code = self._processes[rank].exitcode
+                    failure = None if rank in may_die else f"died with exit code {code}"
                 if failure:
                     failures.append(f"rank {rank}: {failure}")
                     deadline = min(deadline, time.monotonic() + GRACE)
@@ -126,8 +140,8 @@ class Pool:
         if failures or may_die:
             self.close()
         if failures:
-            others = [failure.strip().splitlines()[-1][:200] for failure in failures[1:]]
-            pytest.fail("\n".join([failures[0], *others]), pytrace=False)
+            # The first to arrive need not be the cause, which may have been another rank's.
+            pytest.fail("\n".join(failures), pytrace=False)
         return results
 
     def close(self):

@@ -156,6 +156,18 @@ def test_a_killed_rank_makes_the_others_raise():
     assert all(wait < PATIENCE / 4 for wait in waits)
 
 
+def process_id(world):
+    return os.getpid()
+
+
+def test_a_rank_that_dies_between_tests_fails_only_the_next():
+    os.kill(pool("gloo", 2).run(process_id)[1], signal.SIGKILL)
+    pool("gloo", 2)._processes[1].join()
+    with pytest.raises(pytest.fail.Exception, match="rank 1: died with exit code -9"):
+        pool("gloo", 2).run(process_id)
+    assert len(pool("gloo", 2).run(process_id)) == 2
+
+
 def lose_an_nccl_rank(world, how):
     dist.all_reduce(torch.zeros(1, device=world.device))
     torch.cuda.synchronize()  # The timeout also limits connecting, so start on that together.
