@@ -120,6 +120,7 @@ def _scale(
     check = Checker(caller)
     check.floating(name, x, (*leading, "D"))
     for field, indices in ("targets", plan.targets), ("sources", plan.sources):
+        check.tensor(f"plan.{field}", indices)
         check.same_device(f"plan.{field}", indices, name, x)
         if indices.dtype != torch.int32 or plan.sources.ndim != 1:
             seen = f"{indices.dtype} {list(indices.shape)}"

@@ -15,6 +15,7 @@ from torch import Tensor
 from puremoe.kernels.precision import cast
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.linear import wide_linear
 from puremoe.pure.reprs import as_call
 
@@ -37,6 +38,7 @@ class LinearGate:
         shapes: dict[str, Any] = {"weight": ("E", x.shape[-1])}
         if self.bias:
             shapes["bias"] = ("E",)
+        refuse_dtensor("moe", "x", x)
         Checker("moe").params('params["router"]', params, shapes, x)
         logits = wide_linear(x, params["weight"])
         return logits + params["bias"] if self.bias else logits
@@ -80,6 +82,7 @@ class CosineGate:
             "keys": ("E", self.width),
             "log_scale": (),
         }
+        refuse_dtensor("moe", "x", x)
         Checker("moe").params('params["router"]', params, shapes, x)
         query = _unit(wide_linear(x, params["projection"]) + params["bias"])
         cosines = wide_linear(query, _unit(cast(params["keys"], query.dtype)))

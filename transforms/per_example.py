@@ -10,6 +10,7 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
+from puremoe.pure.dtensors import dtensor_problem
 from puremoe.pure.optim.norm import total
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import Scalar, check_scalar
@@ -82,6 +83,10 @@ def _norms(
 ) -> Tensor:
     check_callable(who, loss)
     check_differentiable(who, "params", params)
+    for name, values in ("params", params), ("batch", batch):
+        for i, x in enumerate(tree.leaves(values)):
+            if problem := dtensor_problem(x):  # vmap cannot batch one.
+                raise TypeError(f"{who}: {tree.paths(values, name)[i]} {problem}")
     leaves = tree.leaves(batch)
     count = batch_size(who, leaves, [0] * len(leaves), batch, "batch")
     tensors, template = take_tensors(params)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from puremoe.kernels.precision import FLOATS
 from puremoe.pure import tree
+from puremoe.pure.dtensors import dtensor_problem
 from puremoe.pure.tree import Tree
 
 Scalar = float | Tensor
@@ -71,7 +72,9 @@ def check_recipe(recipe: Recipe) -> None:
 def scalar_problem(value: Any, *, below: float | None = math.inf) -> str | None:
     """What is wrong with a hyperparameter. A tensor's value is never read, which would wait."""
     if isinstance(value, Tensor):
-        return f"has shape {list(value.shape)}, but must be a scalar" if value.ndim else None
+        if value.ndim:
+            return f"has shape {list(value.shape)}, but must be a scalar"
+        return dtensor_problem(value)
     if not isinstance(value, (int, float, Real)):
         return f"is {value!r}, but must be a number or a scalar tensor"
     if not (value >= 0 and (below is None or value < below)):  # type: ignore[operator]

@@ -11,6 +11,7 @@ from puremoe.kernels import adam
 from puremoe.kernels.multi_tensor import Repeat
 from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, line_up, select
 from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
@@ -174,12 +175,14 @@ def _check(call: _Call) -> None:
         x = getattr(state, name)
         if not isinstance(x, Tensor) or x.dtype != dtype or x.ndim:
             raise ValueError(f"{caller}: state.{name} is {x!r}, but must be a {dtype} scalar")
+        refuse_dtensor(caller, f"state.{name}", x)
     if call.loss_scale is not None:
         check_scalar(caller, "loss_scale", call.loss_scale)
         if not isinstance(call.loss_scale, Tensor) and call.loss_scale == 0:
             raise ValueError(f"{caller}: loss_scale is 0, but must be positive")
     if norm is not None and (not isinstance(norm, Tensor) or norm.ndim):
         raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
+    refuse_dtensor(caller, "grad_norm", norm)
 
 
 def is_transformed() -> bool:

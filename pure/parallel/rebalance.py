@@ -149,6 +149,7 @@ def _per_expert(layer: Tree, order: Tensor | None, gate_rows: tuple[str, ...]) -
 def _move(x: Tensor, order: Tensor | None, spec: P, name: str) -> Tensor:
     if order is None:
         return x
+    _check.tensor(name, x)
     axes = spec.dims[0] if spec.dims else ()
     n = group_of(_check.caller, axes).size if axes else 1
     if x.ndim == 0 or len(x) * n != len(order):

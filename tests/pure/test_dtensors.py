@@ -26,6 +26,7 @@ def test_entry_points_name_the_dtensor(world):
     params, adam = pm.init_moe(key, CONFIG), pm.adam(0.1)
     state, routing = adam.init(params), pm.moe(params, x, CONFIG)[1]
     plan, up, counts = pm.plan(routing), params["experts"]["up"], torch.tensor([1, 2])
+    one, cosine = torch.ones(()), pm.CosineGate()
 
     def d(values):
         return pm.to_dtensor(values, mesh, P())
@@ -50,6 +51,16 @@ def test_entry_points_name_the_dtensor(world):
         (f"adam.step: params{down}", lambda: adam.step(mixed, params, state)),
         (f"adam.step: grads{down}", lambda: adam.step(params, mixed, state, donate=True)),
         (f"global_norm: grads{down}", lambda: pm.global_norm(mixed)),
+        ("adam: lr", lambda: pm.adam(d(one))),
+        ("adam.step: grad_norm", lambda: adam.step(params, params, state, grad_norm=d(one))),
+        ("adam.step: loss_scale", lambda: adam.step(params, params, state, loss_scale=d(one))),
+        ("state.count", lambda: adam.step(params, params, state._replace(count=d(state.count)))),
+        (f"norms: params{down}", lambda: pm.per_example_grad_norms(loss, mixed, x)),
+        ("clipped_grad_sum: batch[0]", lambda: pm.clipped_grad_sum(loss, params, d(x), max_norm=1)),
+        (f"move_experts: x{down}", lambda: pm.move_experts(mixed, torch.arange(4), CONFIG)),
+        ("x", lambda: pm.LinearGate()(params["router"], d(x))),
+        ("x", lambda: cosine(cosine.init(key, 8, 4, x.dtype), d(x))),
+        ("dispatch: plan.targets", lambda: pm.dispatch(x, d(plan))),
         ("split: key", lambda: pm.split(d(key), 2)),
         ("fold_in: data", lambda: pm.fold_in(key, d(key))),
         ("bernoulli: p", lambda: pm.bernoulli(key, d(x.sigmoid()))),
@@ -76,6 +87,8 @@ def test_transforms_of_plain_torch_take_dtensors(world):
     torch.testing.assert_close(
         (value.full_tensor(), slope.full_tensor()), (x.square().sum(), 2 * x)
     )
+    mean = pm.accumulate(lambda x: x.square().mean(), microbatches=2, in_dims=0)(sharded)
+    torch.testing.assert_close(mean.full_tensor(), x.square().mean())
 
 
 @pytest.mark.transforms
