@@ -1,6 +1,8 @@
 """What only real ranks have: start-up, wrapped meshes, failures and disagreements."""
 
+import copy
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -83,6 +85,18 @@ def test_a_device_mesh_is_wrapped_with_its_own_order_of_ranks(world):
         pm.process_mesh(init_device_mesh("cpu", (4,)))
 
 
+@on("gloo")
+def test_a_copy_of_a_module_shares_its_mesh_and_a_pickle_is_refused(world):
+    module = torch.nn.Linear(2, 2)
+    module.mesh = world.mesh(a=2, b=2)
+    for copied in copy.deepcopy(module).mesh, copy.copy(module).mesh, copy.copy(module.mesh):
+        assert copied is module.mesh
+    with pytest.raises(TypeError, match=r"process_mesh\(a=2, b=2\) cannot be pickled"):
+        pickle.dumps(module)
+    module.mesh = pm.simulated_mesh(a=2)
+    assert pickle.loads(pickle.dumps(copy.deepcopy(module))).mesh.shape == {"a": 2}
+
+
 @on("gloo", "nccl")
 def test_the_opt_in_check_catches_ranks_that_disagree(world):
     mesh, axis, odd = world.mesh(a=4, check=True), "a", world.rank == 2
@@ -140,6 +154,18 @@ def test_an_absent_rank_makes_the_others_raise():
 def test_a_killed_rank_makes_the_others_raise():
     waits = Pool("gloo", 4).run(lose_rank_3, "killed", may_die=[3])[1:3]
     assert all(wait < PATIENCE / 4 for wait in waits)
+
+
+def process_id(world):
+    return os.getpid()
+
+
+def test_a_rank_that_dies_between_tests_fails_only_the_next():
+    os.kill(pool("gloo", 2).run(process_id)[1], signal.SIGKILL)
+    pool("gloo", 2)._processes[1].join()
+    with pytest.raises(pytest.fail.Exception, match="rank 1: died with exit code -9"):
+        pool("gloo", 2).run(process_id)
+    assert len(pool("gloo", 2).run(process_id)) == 2
 
 
 def lose_an_nccl_rank(world, how):
