@@ -55,26 +55,36 @@ def from_numpy(
             return from_numpy(dict(x), dtype=dtype, device=device)
         if not hasattr(x, "__array__"):
             return x
-        tensor = x.clone() if isinstance(x, Tensor) else _as_tensor(np.asarray(x))
+        tensor = x.clone() if isinstance(x, Tensor) else as_tensor(x)
         kind = dtype if tensor.is_floating_point() else None
         return tensor.to(torch.get_default_device() if device is None else device, kind)
 
     return _each_leaf("from_numpy", convert, values)
 
 
-def _as_tensor(array: np.ndarray) -> Tensor:
+def as_tensor(values: Any) -> Tensor:
+    """A copy of an array, on the CPU."""
+    if np.ma.isMaskedArray(values):
+        raise TypeError("a MaskedArray would lose its mask; use its filled(...)")
+    array = np.asarray(values)
     if array.dtype.name == "bfloat16":  # From ml_dtypes, which JAX uses and torch does not know.
-        return _as_tensor(array.view(np.int16)).view(torch.bfloat16)
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     # torch takes neither negative strides nor another machine's byte order.
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
 def _each_leaf(who: str, convert: Callable[[Any], Any], values: Tree) -> Tree:
     leaves, structure = tree.flatten(values)
+    converted: dict[int, Any] = {}
+    results = []
     for i, leaf in enumerate(leaves):
+        # What cannot be written to, such as JAX's arrays, may occur twice without being tied.
+        may_be_tied = isinstance(leaf, (Tensor, np.ndarray))
         try:
-            leaves[i] = convert(leaf)
+            if not (may_be_tied and id(leaf) in converted):
+                converted[id(leaf)] = convert(leaf)
         except (TypeError, RuntimeError) as error:
             name = tree.paths(values, "values")[i]
             raise TypeError(f"{who}: {name} cannot be converted: {error}") from None
-    return tree.unflatten(structure, leaves)
+        results.append(converted[id(leaf)])
+    return tree.unflatten(structure, results)

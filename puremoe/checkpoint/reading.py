@@ -1,6 +1,7 @@
 """``load``. It reads JSON and safetensors, so a file cannot make it run code."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.checkpoint import manifest
+from puremoe.checkpoint import disk, manifest, values
 from puremoe.checkpoint.manifest import Json
-from puremoe.checkpoint.share import ARRAYS, Leaf, Share, window
+from puremoe.checkpoint.share import ARRAYS, Block, Leaf, Share, window
+from puremoe.checkpoint.ties import ties
 from puremoe.pure import tree
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
@@ -22,28 +24,44 @@ def load(
 ) -> Tree:
     """Read the checkpoint in the folder ``path``, whichever mesh wrote it.
 
+    Beside a ``save`` to the same folder, it gives the old checkpoint or the new one.
+
     Args:
         path: What ``save`` was given.
         like: A tree with the checkpoint's structure, shapes and dtypes, on the devices that you
             want. It is not written to. Tensors on the meta device are loaded on the CPU, or on a
-            process mesh's device.
+            process mesh's device. Leaves that are tied in it come back tied, unless they were saved
+            with different values.
         mesh: If it is a process mesh, all its ranks make the call, and ``like`` and the result are
             what this process holds.
         specs: How the result is laid out on the mesh. By default it is replicated.
     """
     folder, share = Path(path), Share("load", mesh, specs)
     default = share.ranks.device if share.ranks else torch.device("cpu")
-    values: list[Any] = []
-
-    def read() -> None:
-        leaves, contents = share.leaves(like, "like"), manifest.read(folder)
-        _compare(folder, leaves, contents["leaves"])
-        with _Files(folder, contents["files"]) as files:
-            values.extend(_read(files, x, contents["leaves"][x.name], default) for x in leaves)
-
-    share.together(read)
     originals, structure = tree.flatten(like)
-    return tree.unflatten(structure, map(_as_kind_of, originals, values))
+    leaves, loaded = list[Leaf](), list[Any]()
+    share.together(lambda: leaves.extend(share.leaves(like, "like")))
+    tied = list(ties(originals))
+
+    def read() -> list[int]:
+        """Also says which leaves cannot be tied, as shards may be equal on only some ranks."""
+        loaded.extend(_read(snapshot, leaf, default) for leaf in leaves)
+        return [tie.leaf for tie in tied if not tie.holds(loaded)]
+
+    with _Snapshot(folder) as snapshot:
+        for _ in disk.attempts():
+            first, *others = share.together(lambda: snapshot.take(leaves))
+            if first is not None and all(other == first for other in others):
+                break
+        else:
+            raise RuntimeError(
+                f"load: {folder} keeps changing, or the ranks see different checkpoints there"
+            )
+        apart = {leaf for found in share.together(read) for leaf in found}
+    for tie in tied:
+        if tie.leaf not in apart:
+            loaded[tie.leaf] = tie.applied(loaded)
+    return tree.unflatten(structure, _as_kinds_of(originals, loaded))
 
 
 def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
@@ -51,7 +69,7 @@ def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
         if leaf.name not in stored:
             raise ValueError(f"load: {folder} has nothing for like{leaf.name}")
         x, found = leaf.value, stored[leaf.name]
-        wanted = "a number or a string"
+        wanted = "a number or another value"
         saved = wanted if "value" in found else f"{found['dtype']} {found['shape']}"
         if isinstance(x, Tensor):
             wanted = f"{manifest.dtype_name(x.dtype)} {leaf.whole_shape}"
@@ -63,66 +81,99 @@ def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
         raise ValueError(f"load: like{name} is missing, but {folder} has it")
 
 
-def _read(files: "_Files", leaf: Leaf, stored: Json, default: torch.device) -> Any:
+def _read(snapshot: "_Snapshot", leaf: Leaf, default: torch.device) -> Any:
+    stored = snapshot.leaves[leaf.name]
     if not isinstance(like := leaf.value, Tensor):
-        return stored["value"]
+        return values.decode(stored)
     device, pinned = default if like.is_meta else like.device, like.is_cpu and like.is_pinned()
     out = torch.empty(like.shape, dtype=like.dtype, device=device, pin_memory=pinned)
-    filled = 0
-    for piece in stored["pieces"]:
-        source = None
+    for piece, parts in _overlaps(leaf, stored):
+        source = snapshot.tensor(piece, leaf)
+        for start, local, shape in parts:
+            window(out, local, shape).copy_(window(source, start, shape))
+    return out
+
+
+def _overlaps(leaf: Leaf, stored: Json) -> Iterator[tuple[Json, list[Block]]]:
+    """The pieces that this process needs, each with its blocks that lie in the shard."""
+    for piece in stored["pieces"] if isinstance(leaf.value, Tensor) else ():
+        parts = []
         for block in leaf.blocks():
             start = np.maximum(block.start, piece["start"])
             ends = np.add(block.start, block.shape), np.add(piece["start"], piece["shape"])
             shape = np.minimum(*ends) - start
             if (shape > 0).all():
-                source = files.tensor(piece, leaf) if source is None else source
-                target = window(out, (start - block.start + block.local).tolist(), shape.tolist())
-                target.copy_(window(source, (start - piece["start"]).tolist(), shape.tolist()))
-                filled += target.numel()
-    if filled != out.numel():
-        raise ValueError(
-            f"load: {files.folder} has {filled} of the {out.numel()} entries of like{leaf.name}"
-        )
-    return out
+                fields = start - piece["start"], start - block.start + block.local, shape
+                parts.append(Block(*(field.tolist() for field in fields)))
+        if parts:
+            yield piece, parts
 
 
-def _as_kind_of(original: Any, value: Any) -> Any:
-    if not isinstance(original, ARRAYS):
-        return value
-    return value.numpy()[()] if isinstance(original, np.generic) else value.numpy()
+def _as_kinds_of(originals: list[Any], loaded: list[Any]) -> list[Any]:
+    """Arrays where there were arrays, and one array for a tensor that occurs twice."""
+    pairs = list(zip(originals, loaded, strict=True))
+    arrays = {id(x): _as_array(like, x) for like, x in pairs if isinstance(like, ARRAYS)}
+    return [arrays.get(id(x), x) for x in loaded]
 
 
-class _Files(ExitStack):
-    """A checkpoint's safetensors files, each opened when it is first needed."""
+def _as_array(like: Any, x: Tensor) -> Any:
+    array = x.view(torch.int16).numpy().view(like.dtype) if x.dtype == torch.bfloat16 else x.numpy()
+    return array[()] if isinstance(like, np.generic) else array
 
-    def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
+
+class _Snapshot(ExitStack):
+    """A manifest with its files open, and so still readable once a later save has removed them."""
+
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.folder, self.opened = folder, dict[str, Any]()
-        for file, size in sizes.items():
-            if Path(file).is_absolute() or ".." in Path(file).parts:
-                raise ValueError(f"load: {folder / manifest.NAME} names {file}, outside its folder")
-            if not (path := folder / file).is_file():
-                raise FileNotFoundError(f"load: {path} is missing")
-            if (found := path.stat().st_size) != size:
-                state = "truncated" if found < size else "corrupted"
-                raise ValueError(f"load: {path} is {state}: it has {found} bytes, not {size}")
-        self.sizes = sizes
+        self.folder, self.leaves, self.opened = folder, Json(), dict[str, Any]()
+
+    def take(self, leaves: list[Leaf]) -> list[str] | None:
+        """Open what ``leaves`` need, and name all the files; ``None`` if a save came between."""
+        self.close()
+        self.opened.clear()
+        contents = self._manifest()
+        self.leaves = contents["leaves"]
+        _compare(self.folder, leaves, self.leaves)
+        needed = {p["file"] for x in leaves for p, _ in _overlaps(x, self.leaves[x.name])}
+        try:
+            for file, size in contents["files"].items():
+                self._check_size(self.folder / file, size)
+                if file in needed:
+                    self.opened[file] = self._open(self.folder / file)
+        except (OSError, RuntimeError, ValueError):
+            if self._manifest()["files"] == contents["files"]:
+                raise
+            return None
+        return sorted(contents["files"])
 
     def tensor(self, piece: Json, leaf: Leaf) -> Tensor:
-        from safetensors import SafetensorError, safe_open
+        from safetensors import SafetensorError
 
-        file, dtype = piece["file"], leaf.value.dtype
-        path = self.folder / file
-        if file not in self.sizes:
-            raise ValueError(f"load: {self.folder / manifest.NAME} does not list {file}")
+        path, dtype = self.folder / piece["file"], leaf.value.dtype
         try:
-            if file not in self.opened:
-                self.opened[file] = self.enter_context(safe_open(path, "pt"))
-            x = self.opened[file].get_tensor(piece["key"])
+            x = self.opened[piece["file"]].get_tensor(piece["key"])
         except SafetensorError as error:
             raise ValueError(f"load: {path} is corrupted: {error}") from None
         expected = dtype.to_real(), piece["shape"] + [2] * dtype.is_complex, piece["checksum"]
         if (x.dtype, list(x.shape), manifest.tensor_checksum(x)) != expected:
             raise ValueError(f"load: {path} is corrupted: like{leaf.name} is not what was saved")
         return torch.view_as_complex(x) if dtype.is_complex else x
+
+    def _manifest(self) -> Json:
+        return disk.patiently(lambda: manifest.read(self.folder))
+
+    def _check_size(self, path: Path, size: int) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"load: {path} is missing")
+        if (found := path.stat().st_size) != size:
+            state = "truncated" if found < size else "corrupted"
+            raise ValueError(f"load: {path} is {state}: it has {found} bytes, not {size}")
+
+    def _open(self, path: Path) -> Any:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            return self.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise ValueError(f"load: {path} is corrupted: {error}") from None

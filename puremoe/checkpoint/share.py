@@ -4,12 +4,15 @@ import builtins
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from puremoe.arrays import as_tensor
+from puremoe.checkpoint.values import is_value
 from puremoe.pure import internals, tree
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh
@@ -18,7 +21,6 @@ from puremoe.pure.sharding.specs import P
 from puremoe.pure.tree import Tree
 from puremoe.transforms.sharding.placed import Placed
 
-VALUES = (bool, int, float, str)
 ARRAYS = (np.ndarray, np.generic)
 
 
@@ -39,7 +41,7 @@ class Leaf(NamedTuple):
 
     Attributes:
         name: Its name in the checkpoint, which is its path in the tree.
-        value: A tensor, or one of ``VALUES``.
+        value: A tensor, or what ``is_value`` accepts.
         cuts: For each dimension: the number of parts, the pieces in each, and which is held here.
         copy: Which of the ranks that hold these same entries this one is.
     """
@@ -103,16 +105,17 @@ class Share:
 
     def _leaf(self, root: str, name: str, x: Any, spec: P) -> Leaf:
         copy = self._position([axis for axis in self.axes if axis not in spec.axes])[1]
-        if type(x) in VALUES:
+        if is_value(x):
             return Leaf(name, x, [], copy)
-        # A masked array would lose its mask.
-        if isinstance(x, ARRAYS) and x.dtype.kind in "biufc" and not np.ma.isMaskedArray(x):
-            x = torch.from_numpy(np.array(x))
+        if isinstance(x, ARRAYS):
+            with suppress(TypeError):  # Refused below, by its name.
+                x = as_tensor(x)
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
             kind = f"{x.layout} tensor" if type(x) is Tensor else type(x).__name__
             raise TypeError(
-                f"{self.who}: {root}{name} is a {kind}. A checkpoint holds dense tensors, arrays, "
-                "numbers and strings; from_dtensor turns DTensors into tensors and specs."
+                f"{self.who}: {root}{name} is a {kind}. A checkpoint holds dense tensors, arrays "
+                "of numbers, and values such as numbers, strings and dtypes; from_dtensor turns "
+                "DTensors into tensors and specs."
             )
         cuts = [(1, 1, 0)] * x.ndim
         for dim, axes in enumerate(spec.dims if self.ranks else ()):

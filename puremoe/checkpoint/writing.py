@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from puremoe.checkpoint import manifest
+from puremoe.checkpoint import disk, manifest, values
+from puremoe.checkpoint.documents import MIB
 from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import Leaf, Share, window
 from puremoe.pure.sharding.mesh import Mesh
@@ -32,8 +33,8 @@ def save(
 
     Args:
         path: A folder, which is made if need be. All ranks must see the same one.
-        tree: Tensors, arrays, numbers and strings. On a mesh, what this process holds of them
-            (see ``to_local``).
+        tree: Tensors, arrays, and values such as numbers, strings and dtypes. On a mesh, what this
+            process holds of them (see ``to_local``).
         mesh: If it is a process mesh, all its ranks make the call and each writes its own shards.
         specs: How ``tree`` is laid out on the mesh. By default it is replicated.
         check_replicated: Refuse a leaf whose copies differ, since only the first is written.
@@ -49,53 +50,61 @@ def save(
         share.together(lambda: _commit(folder, shards, contents, stack) if leads else None)
 
 
+def is_reserved(name: str) -> bool:
+    """Whether a save may replace or remove what has this name in its folder."""
+    return name in (manifest.NAME, disk.LOCK) or bool(_SHARDS.fullmatch(name))
+
+
 @contextmanager
 def _draft(folder: Path) -> Iterator[str]:
     """A new folder for shards. On leaving, only the one that the manifest names is left."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _lock(folder):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(disk.lock(folder, wait=False))
+        except TimeoutError:
+            raise _contested(folder) from None
         _refuse_foreign_manifest(folder)
         _sweep(folder)  # What a killed save left may be taking the room that this one needs.
         shards = f"shards-{secrets.token_hex(8)}"
+        stack.callback(_sweep, folder)
         (folder / shards).mkdir()
-        try:
-            yield shards
-        finally:
-            _sweep(folder)
+        (folder / shards / manifest.NAME).touch()
+        yield shards
 
 
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    """Two saves at once would sweep each other's shards away."""
-    import fcntl
-
-    with open(folder / ".lock", "a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RuntimeError(
-                f"save: another process is saving to {folder}. Ranks that save together must pass "
-                "mesh=... and specs=..."
-            ) from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
-        yield
+def _contested(folder: Path) -> RuntimeError:
+    return RuntimeError(
+        f"save: another process is saving to {folder}. Ranks that save together must pass "
+        "mesh=... and specs=..."
+    )
 
 
 def _refuse_foreign_manifest(folder: Path) -> None:
     path = folder / manifest.NAME
-    has_shards = any(_SHARDS.fullmatch(entry.name) for entry in folder.iterdir())
-    if path.exists() and not has_shards and manifest.FORMAT.encode() not in path.read_bytes():
-        raise FileExistsError(f"save: {path} is not a checkpoint's; choose another folder")
+    if path.exists() and not _shard_folders(folder):
+        with path.open("rb") as file:
+            if manifest.FORMAT.encode() not in file.read(MIB):
+                raise FileExistsError(f"save: {path} is not a checkpoint's; choose another folder")
+
+
+def _shard_folders(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if _SHARDS.fullmatch(entry.name)]
 
 
 def _sweep(folder: Path) -> None:
     """Remove the shards that the manifest does not name; none, if it is there but unreadable."""
     with suppress(OSError, ValueError):
+        entries = _shard_folders(folder)
+        # Without locks, one may be another save's. Once its pending manifest is gone, it has either
+        # committed, and is kept, or never can.
+        for entry in entries:
+            with suppress(OSError):
+                (entry / manifest.NAME).unlink()
         files = manifest.read(folder)["files"] if (folder / manifest.NAME).exists() else {}
         used = {Path(file).parent.name for file in files}
-        for entry in folder.iterdir():
-            if _SHARDS.fullmatch(entry.name) and entry.name not in used:
+        for entry in entries:
+            if entry.name not in used:  # Windows keeps what is being read, until a later sweep.
                 shutil.rmtree(entry, ignore_errors=True)
 
 
@@ -109,7 +118,7 @@ def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -
     described: Json = {}
     for leaf in leaves:
         if not isinstance(leaf.value, Tensor):
-            described[leaf.name] = {"value": leaf.value}
+            described[leaf.name] = values.encode(leaf.value)
             continue
         if leaf.value.is_meta:
             raise ValueError(f"save: tree{leaf.name} is on the meta device, and has no values")
@@ -133,9 +142,9 @@ def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -
         save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(f"save: could not write {path}: {error}") from None
+    disk.flush_file(path)
     # safetensors makes its files private, whatever the umask.
-    path.chmod(path.parent.stat().st_mode & 0o666)
-    _flush(path)
+    disk.set_mode(path, path.parent.stat().st_mode & 0o666)
     return {"files": {file: path.stat().st_size}, "leaves": described}
 
 
@@ -175,24 +184,20 @@ def _summary(leaf: Json | None, with_value: bool) -> str:
     if leaf is None:
         return "missing"
     if "value" in leaf:
-        return repr(leaf["value"]) if with_value else "a number or a string"
+        return repr(values.decode(leaf)) if with_value else "a number or another value"
     return f"{leaf['dtype']} {leaf['shape']}"
 
 
 def _commit(folder: Path, shards: str, contents: Json, draft: ExitStack) -> None:
     pending = folder / shards / manifest.NAME
-    pending.write_text(manifest.encode(contents))
-    for path in (pending, folder / shards, folder):
-        _flush(path)
-    pending.replace(folder / manifest.NAME)
-    _flush(folder)
-    draft.close()  # Before the other ranks go on, perhaps to save again.
-
-
-def _flush(path: Path) -> None:
-    """Have a file, or a folder's list of files, reach the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with pending.open("r+b") as file:  # Not made anew, in case another save has swept it away.
+            file.write(manifest.encode(contents))
+        disk.flush_file(pending)
+        for path in folder / shards, folder:
+            disk.flush_folder(path)
+        disk.replace(pending, folder / manifest.NAME)
+    except FileNotFoundError:
+        raise _contested(folder) from None
+    disk.flush_folder(folder)
+    draft.close()  # Before the other ranks go on, perhaps to save again.

@@ -1,0 +1,50 @@
+"""Leaves that are no tensors, and so live in the manifest: settings, counts and names."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_PLAIN = (bool, int, float, str)
+_DTYPES = {str(x): x for x in vars(torch).values() if type(x) is torch.dtype}
+
+
+class _Kind(NamedTuple):
+    """A type that JSON lacks."""
+
+    cls: type
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+_KINDS = {
+    "bytes": _Kind(bytes, bytes.hex, bytes.fromhex),
+    "complex": _Kind(complex, lambda x: [x.real, x.imag], lambda parts: complex(*parts)),
+    "Counter": _Kind(Counter, lambda x: [*map(list, x.items())], lambda x: Counter(dict(x))),
+    "device": _Kind(torch.device, str, lambda name: torch.device(str(name))),
+    "dtype": _Kind(torch.dtype, str, _DTYPES.__getitem__),
+}
+_NAMES = {kind.cls: name for name, kind in _KINDS.items()}
+
+
+def is_value(x: Any) -> bool:
+    if type(x) is Counter:  # MultiStepLR keeps its milestones in one.
+        return all(type(part) in _PLAIN for pair in x.items() for part in pair)
+    return type(x) in _PLAIN or type(x) in _NAMES
+
+
+def encode(x: Any) -> dict[str, Any]:
+    name = _NAMES.get(type(x))
+    return {"value": _KINDS[name].encode(x), "type": name} if name else {"value": x}
+
+
+def decode(entry: dict[str, Any]) -> Any:
+    """Raises ``ValueError`` for what ``encode`` cannot have made."""
+    try:
+        x = _KINDS[entry["type"]].decode(entry["value"]) if "type" in entry else entry["value"]
+    except (LookupError, OverflowError, RuntimeError, TypeError, ValueError):
+        x = None
+    if not is_value(x):
+        raise ValueError(f"is no value that puremoe writes: {entry!r:.80}")
+    return x
