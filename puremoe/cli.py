@@ -1,24 +1,25 @@
 """The ``puremoe`` command."""
 
 import argparse
+import io
 import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import puremoe as pm
-from puremoe import helloworld, launch
+from puremoe import helloworld, launch, limits
 from puremoe.kernels import backend
-from puremoe.lm import chart, text, train
+from puremoe.lm import chart, outputs, text, train
 from puremoe.lm.model import ROUTERS, Model
-from puremoe.plot.canvas import require_matplotlib
-from puremoe.pure import tree
 
 SIZES = {  # On a CPU, on a GPU, and what it is.
     "dim": (96, 768, "the model's width"),
@@ -31,15 +32,22 @@ SIZES = {  # On a CPU, on a GPU, and what it is.
     "context": (96, 512, "bytes in a sequence"),
 }
 _HELD_OUT_WINDOWS = 256
+_MOST_NAMED = 10
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample or a path may not suit the terminal.
+        sys.stdout.reconfigure(errors="replace")
     launch.choose_gpu()
     args = _parser().parse_args(argv)
     try:
         args.run(args)
     except (ValueError, OSError, ImportError, backend.MissingError) as error:
         sys.exit(f"puremoe {args.command}: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if not limits.is_out_of_memory(error):
+            raise
+        sys.exit(f"puremoe {args.command}: out of memory; lower the sizes, or give less text")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -55,21 +63,29 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "text", nargs="*", type=Path, metavar="TEXT", help="files or folders (Python's own sources)"
     )
-    add("--steps", type=_positive, default=300, help="training steps (300)")
+    add(
+        "--encoding",
+        type=_encoding,
+        action="append",
+        default=[],
+        metavar="[PATH=]NAME",
+        help="that of all the text, or of one file or folder (UTF-8, UTF-16 or UTF-32)",
+    )
+    add("--steps", type=_count("steps"), default=300, help="training steps (300)")
     add("--router", choices=ROUTERS, default="top-k", help="how tokens pick experts (top-k)")
     for name, (small, large, meaning) in SIZES.items():
         flag = "--" + name.replace("_", "-")
-        add(flag, type=_positive, help=f"{meaning} ({small} on a CPU, {large} on a GPU)")
+        add(flag, type=_count(name), help=f"{meaning} ({small} on a CPU, {large} on a GPU)")
     add("--lr", type=float, help="peak learning rate (0.75 / dim)")
     add("--seed", type=int, default=0)
     add("--remat", action="store_true", help="recompute each block in the backward pass")
-    add("--microbatches", type=_positive, default=1, help="cut each step into this many parts")
+    add("--microbatches", type=_count("microbatches"), default=1, help="parts of each step (1)")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
-    add("--checkpoint-every", type=_positive, default=100, metavar="STEPS", help="(100)")
-    add("--stop-at", type=_positive, metavar="STEP", help="end early, on the schedule of --steps")
+    add("--checkpoint-every", type=_count("steps"), default=100, metavar="STEPS", help="(100)")
+    add("--stop-at", type=_count("steps"), metavar="STEP", help="end early, on the same schedule")
     add(
         "--expert-ranks",
-        type=_positive,
+        type=_count("expert_ranks"),
         metavar="N",
         help="under torchrun, the ranks that divide the experts (as many as can)",
     )
@@ -81,9 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     hello.set_defaults(run=_helloworld)
     for field in fields(helloworld.Settings):
-        options: dict[str, Any] = {"type": _positive if field.type is int else field.type}
+        options: dict[str, Any] = {"type": _count(field.name) if field.type is int else field.type}
         if field.name == "num_local_experts":
-            options["type"] = int
+            options["type"] = _count(field.name, signed=True)
         if field.type is bool:
             options = {"action": "store_true"}
         if field.name == "dtype":
@@ -98,18 +114,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(word: str) -> int:
-    if not word.isdecimal() or int(word) < 1:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number of at least 1")
-    return int(word)
+def _count(name: str, *, signed: bool = False) -> Callable[[str], int]:
+    most = limits.largest(name)
+    least = -most if signed else 1
+
+    def parse(word: str) -> int:
+        with suppress(ValueError):
+            if least <= int(word) <= most:
+                return int(word)
+        raise argparse.ArgumentTypeError(
+            f"{word!r:.40} is not a whole number from {least:,} to the limit of {most:,}"
+        )
+
+    return parse
+
+
+def _encoding(word: str) -> text.Encoding:
+    path, _, name = word.rpartition("=")
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is no encoding; try utf-8 or cp1252") from None
+    if path and not os.path.exists(path):
+        raise argparse.ArgumentTypeError(f"{path!r} does not exist")
+    return text.Encoding(name, Path(path) if path else None)
 
 
 def _device(word: str) -> torch.device:
     try:
-        return torch.zeros(1, device=word).device
+        zero = torch.zeros(1, device=word)
+        zero.cpu()  # The meta device makes tensors, but has no values to give back.
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise argparse.ArgumentTypeError(f"cannot use {word!r}; try cpu ({reason})") from None
+    return zero.device
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -149,18 +187,11 @@ def _train(args: argparse.Namespace) -> None:
         args.stop_at,
         record=args.plot is not None,
     )
-    for flag, path in ("--report", args.report), ("--plot", args.plot):
-        if path and (
-            path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))
-        ):
-            raise ValueError(f"{flag} {path} cannot be written; name a file in a folder")
-    if args.plot:  # Better to fail now than once the training is over.
-        require_matplotlib()
-        if args.plot.suffix.lower() not in chart.SUFFIXES:
-            raise ValueError(f"--plot {args.plot} must end in {' or '.join(chart.SUFFIXES)}")
-    data, held_out = text.split(text.read(args.text).to(args.device), context)
-    kernels = backend.name(args.device)
     ranks = launch.ranks()
+    tokens = math.ceil(batch / args.microbatches) * context
+    limits.require_memory(model.least_memory(tokens, ranks), args.device)
+    data, held_out = text.split(_read_text(args).to(args.device), context)
+    kernels = backend.name(args.device)
     ep = args.expert_ranks or math.gcd(ranks, model.experts)
     if ranks % ep or model.experts % ep:
         raise ValueError(
@@ -170,23 +201,31 @@ def _train(args: argparse.Namespace) -> None:
         where = f"{ranks // ep} x {ep} (data x expert) ranks of " * (ranks > 1) + str(args.device)
         print(f"Training on {len(data):,} bytes, on {where} with the {kernels} backend")
 
-    trained = train.fit(model, recipe, data, launch.mesh(args.device, dp=ranks // ep, ep=ep))
-    if not launch.is_first():
-        return
     windows = text.spaced_windows(held_out, _HELD_OUT_WINDOWS, context)
-    bits, loads = train.evaluate(trained, model, windows, batch)
+    unigram = text.unigram_bits(data, windows[:, 1:])
     report: dict[str, Any] = {
-        "heldout_bits_per_byte": bits,
-        "unigram_bits_per_byte": text.unigram_bits(data, windows[:, 1:]),
-        "tokens_per_second": trained.tokens_per_second,
+        "heldout_bits_per_byte": None,
+        "unigram_bits_per_byte": unigram,
+        "tokens_per_second": None,
         "backend": kernels,
-        "parameters": sum(leaf.numel() for leaf in tree.leaves(trained.params)),
-        "expert_load": loads.tolist(),
+        "parameters": model.parameters,
+        "expert_load": None,
     }
-    if args.report:
-        args.report.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"{report['parameters']:,} parameters, {trained.tokens_per_second:,.0f} tokens a second")
-    unigram = report["unigram_bits_per_byte"]
+    try:
+        trained = train.fit(model, recipe, data, launch.mesh(args.device, dp=ranks // ep, ep=ep))
+        if not launch.is_first():
+            return
+        bits, loads = train.evaluate(trained, model, windows, batch)
+        if not math.isfinite(bits):
+            raise train.DivergedError(recipe.last, bits)
+    except train.DivergedError as error:
+        _write_report(args.report, report | {"diverged_by_step": error.step})
+        kept = f" {args.checkpoint} is as its last save left it." if args.checkpoint else ""
+        sys.exit(f"puremoe train: {error}.{kept} Lower --lr.")
+    report["heldout_bits_per_byte"], report["expert_load"] = bits, loads.tolist()
+    report["tokens_per_second"] = trained.tokens_per_second
+    _write_report(args.report, report)
+    print(f"{model.parameters:,} parameters, {trained.tokens_per_second:,.0f} tokens a second")
     print(f"Held-out loss: {bits:.3f} bits a byte (byte frequencies alone: {unigram:.3f})")
     for layer, shares in enumerate(report["expert_load"]):
         print(f"Expert load in block {layer}:", *(f"{share:4.0%}" for share in shares))
@@ -196,5 +235,21 @@ def _train(args: argparse.Namespace) -> None:
     elif args.plot:
         print(f"No step was left to take, so {args.plot} was not written")
     written = train.sample(trained, model, windows[0, :-1], pm.key(args.seed))
-    encoding = sys.stdout.encoding or "utf-8"
-    print("Sample:", written.encode(encoding, errors="replace").decode(encoding), sep="\n")
+    print("Sample:", written, sep="\n")
+
+
+def _read_text(args: argparse.Namespace) -> torch.Tensor:
+    """The text, once it is known that the outputs can be written and would destroy none of it."""
+    corpus = text.collect(args.text, args.encoding, partial(outputs.is_saved, args.checkpoint))
+    outputs.check(args.report, args.plot, args.checkpoint, corpus.files)
+    if corpus.binary and launch.is_first():
+        print("Passed over for holding zero bytes (if one is UTF-16, give its --encoding):")
+        print(*(f"  {str(file)!r}" for file in corpus.binary[:_MOST_NAMED]), sep="\n")
+        if len(corpus.binary) > _MOST_NAMED:
+            print(f"  and {len(corpus.binary) - _MOST_NAMED:,} more")
+    return corpus.data
+
+
+def _write_report(path: Path | None, report: dict[str, Any]) -> None:
+    if path and launch.is_first():
+        path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")

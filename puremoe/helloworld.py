@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import puremoe as pm
-from puremoe import launch
+from puremoe import launch, limits
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ def arrange(settings: Settings, ranks: int, hosts: int) -> tuple[int, dict[str, 
 def run(settings: Settings, device: torch.device) -> Iterator[tuple[float, float]]:
     """Each step's loss, before its update, and its seconds. All ranks have the same tokens."""
     experts, sizes, layout = arrange(settings, launch.ranks(), launch.hosts())
-    mesh = launch.mesh(device, **sizes)
     dtype, factor = getattr(torch, settings.dtype), settings.capacity_factor
+    weights = 2 * experts * settings.hidden_size * settings.model_dim
+    tokens = settings.batch_size * settings.num_tokens
+    entries = weights + tokens * (2 * settings.model_dim + experts)
+    limits.require_memory(entries * dtype.itemsize, device)
+    mesh = launch.mesh(device, **sizes)
     config = pm.MoEConfig(
         settings.model_dim,
         settings.hidden_size,

@@ -48,6 +48,18 @@ class Model:
         router = ROUTERS[named](self.top_k) if isinstance(named, str) else named
         return pm.MoEConfig(self.dim, self.hidden, self.experts, router)
 
+    @property
+    def parameters(self) -> int:
+        block = 4 * self.dim + self.experts * (1 + 3 * self.hidden)
+        return self.dim * (2 * 256 + self.layers * block)
+
+    def least_memory(self, tokens: int, ranks: int) -> int:
+        """Bytes that each rank cannot do without, to train on so many tokens at once in all."""
+        # A weight, its gradient and two moments. Ranks divide those, but each builds the model.
+        weights = max(16 * self.parameters // ranks, 4 * self.parameters)
+        kept = 4 * self.dim + 2 * self.top_k * self.hidden * (not self.remat) + 4 * self.experts
+        return weights + tokens // ranks * (4 * 256 + self.layers * kept)
+
 
 def init(key: Tensor, model: Model) -> tuple[Params, list[Params]]:
     """The parameters, and for each block what its router remembers."""

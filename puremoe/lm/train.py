@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,6 +22,14 @@ from puremoe.lm.model import Model, Params, apply, init, specs
 LAYOUT = pm.Parallel("ep", data="dp")
 _BIAS_RATE = 1e-2  # The usual 1e-3 would need thousands of steps to even out the load.
 _WARM_STEPS = 3  # These compile kernels, and so are left out of the speed.
+_PROBE_BYTES = 1024
+_BLIND_BITS = 7.5  # About the loss of a model that knows nothing, which is 8.
+
+
+class DivergedError(ArithmeticError):
+    def __init__(self, step: int, bits: float) -> None:
+        super().__init__(f"the run diverged: by step {step} its loss was {bits:.3g} bits a byte")
+        self.step = step
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,10 @@ class Recipe:
     stop_at: int | None = None
     record: bool = False  # Keep a History, which costs a count of the loads at every step.
     quiet: bool = False
+
+    @property
+    def last(self) -> int:
+        return min(self.stop_at or self.steps, self.steps)
 
 
 class History(NamedTuple):
@@ -102,8 +115,13 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     """Train on the bytes ``data``, on their device. A mesh has the axes of ``LAYOUT``.
 
     Each step's batch is the same on any mesh, so a run can be resumed on another.
+
+    Raises:
+        DivergedError: The loss is not finite, or a model that was to be saved is no better than a
+            blind guess, and a bit a byte worse than the one that it would replace.
     """
     init_key, data_key, noise_key = pm.split(pm.key(recipe.seed, device=data.device), 3)
+    data_key = data_key.cpu()  # Windows are drawn there, and must not wait for the device.
     params, memory = init(init_key, model)
     schedule = pm.cosine_schedule(
         recipe.lr, total_steps=recipe.steps, warmup_steps=recipe.steps // 10
@@ -112,12 +130,13 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     if mesh is None:
         run, layout = (params, optimizer.init(params), memory), None
         step = pm.cuda_graph(make_step(model, recipe, optimizer), donate=(0, 1))
+        probe = partial(_probe, model=model)
     else:
         spread = replace(model, axis=LAYOUT)
-        run, layout, step = _spread(spread, recipe, optimizer, mesh, params, memory)
+        run, layout, step, probe = _spread(spread, recipe, optimizer, mesh, params, memory)
     del params  # On a mesh, these were the whole values.
 
-    first, last = 0, min(recipe.stop_at or recipe.steps, recipe.steps)
+    first, last = 0, recipe.last
     where = {"mesh": mesh, "specs": None if mesh is None else {"model": None, "run": layout}}
     # Shapes alone would not tell these apart.
     kind = f"--router {model.router} --heads {model.heads} --top-k {model.top_k}"
@@ -127,6 +146,11 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
             raise ValueError(f"{recipe.checkpoint} was trained with {saved['model']}, not {kind}")
         run = saved.pop("run")
         first = int(run[1].count)
+    if recipe.checkpoint:
+        ranks = 1 if mesh is None else mesh.size
+        count = ranks * math.ceil(_PROBE_BYTES / recipe.context / ranks)
+        sampled = text.random_windows(pm.fold_in(data_key, -1), data, count, recipe.context)
+        saved_bits = float(probe(*run, sampled))
 
     timed_from = first + (_WARM_STEPS if last - first > _WARM_STEPS else 0)
     start = _now(data.device)
@@ -147,8 +171,15 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
         if recipe.record:
             record.append((bits, loads))
         if i % 10 == 0:  # Reading the loss stalls a GPU.
+            if not math.isfinite(bits):
+                raise DivergedError(i + 1, float(bits))
             bar.set_postfix(bits_per_byte=f"{bits:.3f}", refresh=False)
         if recipe.checkpoint and (i + 1 == last or (i + 1) % recipe.checkpoint_every == 0):
+            # The step's own loss is from before its update, which may be the one that did harm.
+            new_bits = float(probe(*run, sampled))
+            if not new_bits <= max(_BLIND_BITS, saved_bits + 1):
+                raise DivergedError(i + 1, new_bits)
+            saved_bits = new_bits
             pm.save(recipe.checkpoint, {"model": kind, "run": run}, **where)
     tokens = max(last - timed_from, 0) * recipe.batch * recipe.context
     speed = tokens / (_now(data.device) - start) if tokens else 0.0
@@ -158,14 +189,25 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     return Trained(whole, run[2], speed, history)
 
 
+@torch.no_grad()
+def _probe(
+    params: Params, state: Any, memory: list[Params], windows: Tensor, *, model: Model
+) -> Tensor:
+    """Bits for each byte; NaN if anything is not finite, even where these bytes do not reach."""
+    _, (bits, _) = loss(params, memory, windows, None, model)
+    leaves = optree.tree_leaves((params, state.mu, state.nu))
+    bits = bits.where(torch.stack([leaf.isfinite().all() for leaf in leaves]).all(), math.nan)
+    return pm.pmean(bits, model.axis.axes) if model.axis else bits
+
+
 def _loads(routings: list[pm.Routing], model: Model) -> Tensor:
     return torch.stack([pm.routing_stats(routing, axis=model.axis).load for routing in routings])
 
 
 def _spread(
     model: Model, recipe: Recipe, optimizer: pm.Optimizer, mesh: Any, params: Params, memory: Any
-) -> tuple[Any, Any, Callable[..., Any]]:
-    """This rank's ``(params, state, memory)``, their specs, and the step on them."""
+) -> tuple[Any, Any, Any, Any]:
+    """This rank's ``(params, state, memory)``, their specs, and the step and the probe on them."""
     if recipe.batch % (mesh.size * recipe.microbatches):
         raise ValueError(
             f"--batch {recipe.batch} must be a multiple of {mesh.size} ranks times "
@@ -181,10 +223,14 @@ def _spread(
         mine = pm.shard(windows.unflatten(0, (recipe.microbatches, -1)), LAYOUT.axes, dim=1)
         return inner(params, state, memory, mine.flatten(0, 1), key)
 
+    def probe(params: Params, state: Any, memory: Any, windows: Tensor) -> Tensor:
+        return _probe(params, state, memory, pm.shard(windows, LAYOUT.axes, dim=0), model=model)
+
     mapped = partial(pm.shard_map, mesh=mesh, local=True, check_replicated=False)
     state = mapped(adam.init, in_specs=(own,), out_specs=adam.state_specs)(params)
     step = mapped(step, in_specs=(*layout, pm.P(), pm.P()), out_specs=(*layout, pm.P()))
-    return (params, state, memory), layout, step
+    probe = mapped(probe, in_specs=(*layout, pm.P()), out_specs=pm.P())
+    return (params, state, memory), layout, step, probe
 
 
 @torch.no_grad()

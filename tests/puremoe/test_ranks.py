@@ -89,6 +89,19 @@ def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, 
         cli.main([*words, "--device=cpu", "--top-k=1"])
 
 
+def diverge(world, folder):
+    mesh, model, data = world.mesh(dp=1, ep=2), Model(16, 8, 1, 2, 4, 2), torch.arange(99)
+    train.fit(model, train.Recipe(9, 4, 8, 0.01, checkpoint=folder, stop_at=1), data, mesh)
+    saved = (folder / "manifest.json").read_bytes()
+    with pytest.raises(train.DivergedError, match="by step 2"):
+        train.fit(model, train.Recipe(9, 4, 8, 1e4, checkpoint=folder, stop_at=2), data, mesh)
+    assert (folder / "manifest.json").read_bytes() == saved
+
+
+def test_all_ranks_stop_when_a_run_diverges(tmp_path):
+    pool("gloo", 2).run(diverge, tmp_path)
+
+
 @pytest.mark.slow
 def test_torchrun_trains(tmp_path, device):
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"

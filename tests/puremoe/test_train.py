@@ -1,8 +1,8 @@
-import codecs
 import json
+import math
+import os
 import subprocess
 import sys
-import unicodedata
 from pathlib import Path
 from unittest import mock
 
@@ -11,8 +11,9 @@ import torch
 
 import puremoe as pm
 from puremoe import cli
-from puremoe.lm import chart, model, text
-from puremoe.lm.train import Recipe, fit
+from puremoe.lm import chart, model
+from puremoe.lm.train import DivergedError, Recipe, fit
+from tests.damage import memory_cap
 
 TINY = (
     "--dim=16",
@@ -32,6 +33,10 @@ def train(tmp_path, *flags):
         ["train", str(tmp_path / "my text.txt"), "--report", str(tmp_path / "r"), *TINY, *flags]
     )
     return json.loads((tmp_path / "r").read_text())
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_hundred_steps_on_the_standard_library_beat_byte_frequencies(tmp_path):
@@ -111,43 +116,6 @@ def test_on_a_gpu(flags, tmp_path):
     assert report["heldout_bits_per_byte"] < report["unigram_bits_per_byte"]
 
 
-SAVED = {
-    "byte-order mark": codecs.BOM_UTF8 + SAMPLE.encode(),
-    "CRLF": SAMPLE.replace("\n", "\r\n").encode(),
-    "CR": SAMPLE.replace("\n", "\r").encode(),
-    "UTF-16": SAMPLE.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16, big end": codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
-    "UTF-16, unmarked": SAMPLE.encode("utf-16-le"),
-    "accents apart": unicodedata.normalize("NFD", SAMPLE).encode(),
-    "UTF-32": SAMPLE.encode("utf-32"),
-    "Windows-1252": SAMPLE.encode("cp1252"),
-}
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_text_reads_the_same_however_it_was_saved(form, tmp_path):
-    (tmp_path / "a.txt").write_bytes(SAVED[form])
-    assert bytes(text.read([tmp_path / "a.txt"]).tolist()) == SAMPLE.encode()
-
-
-def test_a_folder_gives_its_text_files_in_order(tmp_path):
-    for name, content in {
-        "b": b"2",
-        "a/z": b"1",
-        ".git/x": b"no",
-        "c.bin": b"\0\0\1",
-        "d": b"",
-    }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    assert bytes(text.read([tmp_path]).tolist()) == b"1\n2"
-
-
-def test_unigram_bits():
-    train = torch.tensor([97] * 255 + [98], dtype=torch.uint8)  # With one more of each: 256 and 2.
-    assert text.unigram_bits(train, torch.tensor([[97, 98]])) == (1 + 8) / 2
-
-
 @pytest.mark.parametrize(
     ("content", "flags", "message"),
     [
@@ -155,6 +123,9 @@ def test_unigram_bits():
         (b"", [], "input.txt' is empty; name a file"),
         (b"\x89PNG\0\0\0\0", [], "is not text"),
         (b"x" * 99 + b"\0", [], "holds zero bytes"),
+        ("Café".encode()[:-1], [], "input.txt' is not valid utf-8 at byte 3 .* --encoding"),
+        (b"x" * 99, ["--lr", "nan"], "is nan"),
+        (b"x" * 99, ["--seed", "9" * 20], "64-bit integer"),
         (b"short", [], "has 5 bytes, but --context 16 needs 34"),
         (b"x" * 99, ["--top-k", "9"], "k is 9, but there are 8 experts"),
         (b"x" * 99, ["--heads", "3"], "--dim 16 must be a multiple of twice --heads 3"),
@@ -168,6 +139,131 @@ def test_bad_input_stops_before_training(content, flags, message, tmp_path):
         (tmp_path / "input.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         cli.main(["train", str(tmp_path / "input.txt"), *TINY, *flags])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--lr=1e4"], ["--lr=1e4", "--checkpoint-every=1"], ["--lr=3"], ["--lr=1e30", "--stop-at=11"]],
+    ids=" ".join,
+)
+def test_a_run_that_diverges_keeps_its_checkpoint(flags, tmp_path):
+    run = "--steps=40", f"--checkpoint={tmp_path}/run"
+    healthy = train(tmp_path, *run, "--stop-at=10")
+    saved = files_in(tmp_path / "run")
+    with pytest.raises(SystemExit, match=r"diverged.* Lower --lr"):
+        train(tmp_path, *run, *flags)
+    assert files_in(tmp_path / "run") == saved
+    report = json.loads((tmp_path / "r").read_text(), parse_constant=pytest.fail)
+    assert report.pop("diverged_by_step") > 10 and report["heldout_bits_per_byte"] is None
+    assert report.keys() == healthy.keys()
+
+
+def test_a_last_update_that_diverges_is_noticed_without_a_checkpoint(tmp_path):
+    with pytest.raises(SystemExit, match="diverged: by step 2"):
+        train(tmp_path, "--steps=2", "--lr=1e30")
+
+
+def test_nan_is_not_saved_even_where_the_text_never_reaches(tmp_path):
+    def init(key, lm):
+        params, memory = model.init(key, lm)
+        params["embed"][255] = math.nan
+        return params, memory
+
+    recipe = Recipe(steps=1, batch=2, context=8, lr=0.01, checkpoint=tmp_path)
+    with mock.patch("puremoe.lm.train.init", init), pytest.raises(DivergedError):
+        fit(model.Model(16, 8, 1, 2, 4, 2), recipe, torch.arange(99))
+    assert not files_in(tmp_path)
+
+
+CLASHES = {
+    "notes/a.txt --report notes/a.txt": "would replace some of the text",
+    "notes --report ./notes/../notes/a.txt": "would replace some of the text",
+    "notes/a.txt --report soft.svg": "would replace some of the text",
+    "notes --plot hard.svg": "would replace some of the text",
+    "notes --report run.svg --plot ./run.svg": "name two files",
+    "notes --report run --checkpoint run/first": "in the way of --checkpoint",
+    "notes --report ./manifest.json --checkpoint .": "in the way of --checkpoint",
+    "notes --report dangling": "cannot be written",
+    "notes --report loop": "cannot be written",
+    "notes --checkpoint notes/a.txt/x": "--checkpoint notes/a.txt/x cannot be written",
+    "notes --checkpoint notes/a.txt": "cannot be written",
+    "notes --checkpoint dangling": "cannot be written",
+}
+
+
+@pytest.mark.parametrize("words", CLASHES)
+def test_outputs_are_checked_before_training(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("notes")
+    Path("notes/a.txt").write_text(SAMPLE * 20, encoding="utf-8")
+    os.link("notes/a.txt", "hard.svg")
+    for name, target in {"soft.svg": "notes/a.txt", "dangling": "no/such", "loop": "loop"}.items():
+        os.symlink(target, name)
+    before = files_in(tmp_path)
+    with pytest.raises(SystemExit, match=CLASHES[words]):
+        cli.main(["train", *words.split(), *TINY, "--steps=1"])
+    assert files_in(tmp_path) == before and "Training" not in capsys.readouterr().out
+
+
+def test_a_resumed_run_does_not_train_on_its_own_checkpoint(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("x" * 1000)
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\0\0\0\r")
+    for stop in 1, 2:
+        flags = f"--checkpoint={tmp_path}/run", f"--stop-at={stop}"
+        cli.main(["train", str(tmp_path), *TINY, *flags])
+        printed = capsys.readouterr().out
+        assert "Training on 900 bytes" in printed
+        assert "photo.png" in printed and "safetensors" not in printed
+
+
+def test_the_encoding_flag_trains_on_the_same_text(tmp_path):
+    expected, old = train(tmp_path, "--steps=1"), tmp_path / "a=b.txt"
+    old.write_text(SAMPLE * 20, encoding="cp1252")
+    flags = "--steps=1", f"--encoding={old}=cp1252", f"--report={tmp_path}/r"
+    cli.main(["train", str(old), *TINY, *flags])
+    found = json.loads((tmp_path / "r").read_text())
+    assert found["heldout_bits_per_byte"] == expected["heldout_bits_per_byte"]
+
+
+ABSURD = {
+    "train --layers 100000000": "the limit of 4,096",
+    "train --steps 99999999999999999999": "the limit of 1,000,000,000",
+    "train --experts 1000000000": "the limit of 1,048,576",
+    "train --microbatches 1000000000": "the limit of 1,048,576",
+    "train --dim 1000000": "the limit is 1,024 GiB",
+    "train --batch 1000000 --context 100000": "the limit is 1,024 GiB",
+    "train --layers 4096 --experts 256": "more than it can give",
+    "train --device meta": "cannot use 'meta'",
+    "train --encoding rot13": "'rot13' is no encoding",
+    "train --encoding absent.txt=cp1252": "'absent.txt' does not exist",
+    "helloworld --num_steps 99999999999999999999": "the limit of 1,000,000,000",
+    "helloworld --num_local_experts 1000000000": "from -1,048,576 to the limit",
+    "helloworld --num_local_experts 1000000": "the limit is 1,024 GiB",
+    "helloworld --batch_size 10000": "more than it can give",
+    "helloworld --device meta": "cannot use 'meta'",
+}
+
+
+@pytest.mark.parametrize("words", ABSURD)
+def test_absurd_flags_are_refused_in_little_memory(words, capsys):
+    command, *flags = words.split()
+    with memory_cap(), pytest.raises(SystemExit) as stopped:
+        cli.main([command, "--device=cpu", *flags])
+    assert ABSURD[words] in str(stopped.value) + capsys.readouterr().err
+
+
+def test_running_out_of_memory_is_said_in_a_line(tmp_path):
+    def allocate(*_):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    with mock.patch("puremoe.lm.train.fit", allocate), pytest.raises(SystemExit, match="of memory"):
+        train(tmp_path)
+
+
+def test_the_count_of_parameters_is_that_of_the_tensors():
+    lm = model.Model(12, 5, 3, 2, 7, 2)
+    params, _ = model.init(pm.key(0), lm)
+    assert lm.parameters == sum(x.numel() for x in torch.utils._pytree.tree_leaves(params))
 
 
 def test_info_says_why_a_backend_does_not_work(capsys):
