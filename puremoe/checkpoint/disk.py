@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 LOCK = ".lock"
 
-_NOT_OFFERED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 def attempts() -> Iterator[None]:
@@ -28,9 +28,13 @@ def lock(folder: Path, *, wait: bool) -> Iterator[None]:
     from filelock import FileLock
 
     with ExitStack() as stack:
-        # A soft lock would outlive a killed job, and shut out the one that resumes it.
-        with _if_offered():
+        try:
+            # A soft lock would outlive a killed job, and shut out the one that resumes it.
             stack.enter_context(FileLock(folder / LOCK, blocking=wait, fallback_to_soft=False))
+        except TimeoutError:
+            raise
+        except OSError:  # Cluster file systems that have no locks each say so in their own way.
+            pass
         yield
 
 

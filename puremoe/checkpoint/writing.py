@@ -100,6 +100,8 @@ def _sweep(folder: Path) -> None:
         # committed, and is kept, or never can.
         for entry in entries:
             with suppress(OSError):
+                entry.rmdir()  # It may be so new that it has no pending manifest yet.
+            with suppress(OSError):
                 (entry / manifest.NAME).unlink()
         files = manifest.read(folder)["files"] if (folder / manifest.NAME).exists() else {}
         used = {Path(file).parent.name for file in files}
@@ -140,9 +142,11 @@ def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -
         raise FileNotFoundError(f"save: {path.parent} is missing; all ranks must share {folder}")
     try:
         save_file(tensors, path)
+        disk.flush_file(path)
     except SafetensorError as error:
         raise OSError(f"save: could not write {path}: {error}") from None
-    disk.flush_file(path)
+    except FileNotFoundError:
+        raise _contested(folder) from None
     # safetensors makes its files private, whatever the umask.
     disk.set_mode(path, path.parent.stat().st_mode & 0o666)
     return {"files": {file: path.stat().st_size}, "leaves": described}

@@ -8,10 +8,12 @@ import resource
 import shutil
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,37 @@ def test_a_lone_tensor_loads_from_a_meta_template_and_owns_its_memory(tmp_path):
     assert [x.tolist() for x in load_file(shards(tmp_path)[0]).values()] == [[0, 1, 2]]
     shards(tmp_path)[0].write_bytes(bytes(shards(tmp_path)[0].stat().st_size))
     assert loaded.tolist() == [0, 1, 2]
+
+
+def test_settings_and_foreign_arrays_come_back(tmp_path):
+    settings = [torch.bfloat16, torch.device("cuda", 1), 1 - 2j, b"\0\xff", Counter({30: 1, 80: 2})]
+    arrays = [np.array([1.5, -3e30], ml_dtypes.bfloat16), np.array([1, 2], ">i4")]
+    pm.save(tmp_path, (settings, arrays))
+    found = pm.load(tmp_path, like=([0] * len(settings), [np.zeros_like(x) for x in arrays]))
+    assert repr(found[0]) == repr(settings)
+    assert [x.tolist() for x in found[1]] == [x.tolist() for x in arrays]
+
+
+def tied(w):
+    return {"a": w, "b": w, "transposed": w.T, "rows": w[1:], "view": w[:]}
+
+
+@pytest.mark.parametrize("template", ["tensor", "meta", "array"])
+def test_leaves_that_are_tied_in_like_come_back_tied(template, tmp_path, device):
+    w = torch.randn(3, 4, device=device)
+    pm.save(tmp_path, tied(w) | {"equal": w.clone()})
+    blank = {"tensor": 0 * w, "meta": w.to("meta"), "array": np.zeros((3, 4), "f4")}[template]
+    loaded = pm.load(tmp_path, like=tied(blank) | {"equal": blank + 1})
+    assert loaded["a"] is loaded["b"]
+    loaded["a"] += 1
+    expected = tied(w + 1) | {"equal": w}
+    assert all(loaded[name].tolist() == x.tolist() for name, x in expected.items())
+
+
+def test_one_template_may_stand_for_leaves_that_differ(tmp_path):
+    pm.save(tmp_path, [torch.zeros(2), -torch.zeros(2), torch.ones(2)])
+    loaded = pm.load(tmp_path, like=[torch.empty(2)] * 3)
+    assert repr([x.tolist() for x in loaded]) == "[[0.0, 0.0], [-0.0, -0.0], [1.0, 1.0]]"
 
 
 def test_version_1_stays_readable():

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 import puremoe as pm
 from puremoe import P
+from puremoe.checkpoint import manifest
 from tests.checkpoint.training import train
 from tests.ranks import PATIENCE, pool
 
@@ -105,6 +106,39 @@ def fail_together(world, folder):
 
 def test_what_fails_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
     pool("gloo", 2).run(fail_together, tmp_path)
+
+
+def load_ties(world, folder):
+    where = {"mesh": world.mesh(ep=2), "specs": P("ep")}
+    w, half_equal = torch.zeros(2), torch.full((2,), float(world.rank))
+    pm.save(folder, [w, w, half_equal], **where)
+    first, second, third = pm.load(folder, like=[w] * 3, **where)
+    assert second is first and third is not first and third.equal(half_equal)
+
+
+def test_all_ranks_tie_the_same_leaves(tmp_path):
+    pool("gloo", 2).run(load_ties, tmp_path)
+
+
+def load_beside_a_save(world, folder):
+    mesh, read = world.mesh(ep=2), manifest.read
+    pm.save(folder, torch.ones(2), mesh=mesh, specs=P("ep"))
+
+    def read_after_a_save(path):
+        """Rank 0 has the old manifest by the time that rank 1 saves."""
+        patch.stop()
+        old = read(path)
+        torch.distributed.barrier()
+        if world.rank:
+            pm.save(folder, torch.full((4,), 2.0))
+        return read(path) if world.rank else old
+
+    (patch := mock.patch.object(manifest, "read", read_after_a_save)).start()
+    return pm.load(folder, like=torch.ones(2), mesh=mesh, specs=P("ep")).tolist()
+
+
+def test_ranks_that_load_beside_a_save_get_the_same_checkpoint(tmp_path):
+    assert pool("gloo", 2).run(load_beside_a_save, tmp_path) == [[2, 2], [2, 2]]
 
 
 @pytest.fixture

@@ -31,6 +31,13 @@ def test_neither_direction_shares_memory():
     assert tensor.tolist() == [1, 1] and array.tolist() == [2, 2]
 
 
+def test_tied_leaves_stay_tied():
+    w = torch.ones(2)
+    arrays = pm.to_numpy([w, w, w.clone()])
+    for first, second, third in arrays, pm.from_numpy(arrays):
+        assert first is second and first is not third
+
+
 class Foreign:
     def __array__(self, dtype=None, copy=None):
         return np.array([2.0, 1.0])
@@ -65,5 +72,7 @@ def test_errors_name_the_leaf():
         pm.from_numpy({"a": np.ones(1), "names": np.array(["x"])})
     with pytest.raises(TypeError, match=r"to_numpy: values\[1\] cannot be converted: .*meta"):
         pm.to_numpy([1, torch.ones(1, device="meta")])
+    with pytest.raises(TypeError, match=r"values\[0\] cannot be converted: .* lose its mask"):
+        pm.from_numpy([np.ma.array([1, 2], mask=[False, True])])
     with pytest.raises(TypeError, match="use one of torch's"):
         pm.from_numpy(np.ones(1), dtype=np.float32)
