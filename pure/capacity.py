@@ -6,6 +6,7 @@ slot is its place in the queue, and it is dropped if that is past the capacity.
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routing import Routing, checked
 from puremoe.pure.sort import sort_p
+
+_MOST_IDLE = 2**26  # Entries of a dense dispatch, in slots that no routing could fill.
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,18 @@ class Capacity:
         """Each expert's slots in one group, or without groups in a batch of ``tokens``."""
         if self.factor is None:
             return self.slots or 0
+        # As a float, the product could overflow.
+        factor = self.factor if self.factor < 2**63 else Fraction(int(self.factor))
+        return self._rounded(factor, self.group_size or tokens, num_experts, k)
+
+    def fillable(self, tokens: int, num_experts: int, k: int) -> int:
+        """``per_expert``, but no more than an expert would need if it got every assignment."""
         tokens = self.group_size or tokens
-        if self.per_choice:
-            slots = k * math.floor(self.factor * ((tokens + num_experts - 1) // num_experts))
+        if self.factor is None:
+            slots = self.slots or 0
         else:
-            slots = math.floor(k * self.factor * tokens / num_experts)
-        return max((slots + self.multiple - 1) // self.multiple * self.multiple, self.minimum)
+            slots = self._rounded(min(self.factor, num_experts), tokens, num_experts, k)
+        return min(slots, tokens * k)
 
     def groups(self, tokens: int) -> int:
         if self.group_size and tokens % self.group_size:
@@ -90,6 +99,13 @@ class Capacity:
                 "tokens; pad the batch and pass a mask"
             )
         return tokens // self.group_size if self.group_size else 1
+
+    def _rounded(self, factor: float | Fraction, tokens: int, num_experts: int, k: int) -> int:
+        if self.per_choice:
+            slots = k * math.floor(factor * ((tokens + num_experts - 1) // num_experts))
+        else:
+            slots = math.floor(k * factor * tokens / num_experts)
+        return max((slots + self.multiple - 1) // self.multiple * self.multiple, self.minimum)
 
 
 def as_capacity(caller: str, capacity: Capacity | int) -> Capacity:
@@ -129,7 +145,7 @@ def queue_slots(
     *leading, k = routing.experts.shape
     tokens, count = math.prod(leading), routing.logits.shape[-1]
     groups, size = capacity.groups(tokens), capacity.group_size or tokens
-    limit = capacity.per_expert(tokens, count, k)
+    limit = capacity.fillable(tokens, count, k)
     experts, kept = routing.experts.reshape(groups, size, k), routing.kept.reshape(groups, size, k)
 
     if capacity.priority == "lottery":
@@ -156,7 +172,8 @@ def dense_dispatch(
 ) -> tuple[Tensor, Tensor]:
     """Spell a routing out as one-hot tensors, for code written with ``einsum``.
 
-    The arguments are those of ``queue_slots``. With groups, slots are numbered within each.
+    The arguments are those of ``queue_slots``. With groups, slots are numbered within each. Slots
+    that the tokens could never fill take memory here, and more than 2^26 such entries are refused.
 
     Returns:
         The combine weights ``[T, E, C]``, and the boolean dispatch mask of the same shape.
@@ -164,7 +181,13 @@ def dense_dispatch(
     capacity = as_capacity("dense_dispatch", capacity)
     slots = queue_slots(routing, capacity, key=key, tickets=tickets)
     count, capacity = routing.logits.shape[-1], capacity.sized_for(slots)
-    limit = capacity.per_expert(math.prod(slots.shape[:-1]), count, slots.shape[-1])
+    tokens, k = math.prod(slots.shape[:-1]), slots.shape[-1]
+    limit, fillable = capacity.per_expert(tokens, count, k), capacity.fillable(tokens, count, k)
+    if max(tokens, 1) * count * (limit - fillable) > _MOST_IDLE:
+        raise ValueError(
+            f"dense_dispatch: {capacity} gives each expert far more slots than the {fillable} that "
+            "the tokens can fill, and each would take memory; lower it"
+        )
     # Dropped assignments land in one extra cell, which is cut off.
     cells = (routing.experts * limit + slots).where(slots >= 0, count * limit)
 

@@ -68,7 +68,7 @@ def bounded_plan(
     if capacity is not None:
         capacity = as_capacity("plan", capacity).sized_for(experts)
         kept = queue_slots(routing, capacity, key=key) >= 0
-        rows = min(rows, capacity.groups(tokens) * count * capacity.per_expert(tokens, count, k))
+        rows = min(rows, capacity.groups(tokens) * count * capacity.fillable(tokens, count, k))
     targets, sources, offsets = sort_p(as_matrix(experts), as_matrix(kept), count, rows)
     return Plan(with_axes(targets, experts), sources, offsets)
 

@@ -15,6 +15,8 @@ from puremoe.pure.parallel.peers import Experts, Peers
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.sort import sort_p
 
+_FEW_SLOTS = 2**16  # Up to this, a fixed number is used as it is, and the hosts need no message.
+
 
 def apply(
     peers: Peers,
@@ -28,10 +30,17 @@ def apply(
     """The weighted sum of each token's ``experts``, of which ``plan`` says which are kept."""
     chunks, (tokens, k) = peers.layout.chunks, experts.shape
     capacity = as_capacity("moe", config.capacity or 0)
-    slots = capacity.groups(tokens) * capacity.per_expert(tokens, config.num_experts, k)
-    if capacity.slots is None or capacity.group_size:  # A rank with more tokens has more slots.
+    if capacity.slots is not None and capacity.slots <= _FEW_SLOTS and not capacity.group_size:
+        slots = capacity.slots
+    else:  # A rank with more tokens has more slots.
+        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.num_experts, k)
         slots = max(peers.group.lengths(slots))
         plan = plan._replace(offsets=peers.group.same_length(plan.offsets, tokens))
+    if slots * config.num_experts >= 2**31:
+        raise ValueError(
+            f"moe: {config.num_experts} experts with {slots} slots pass 2^31 rows, all of which "
+            "would travel; lower the capacity, or use None"
+        )
     width = -(-slots // chunks)
     places = torch.arange(chunks * width, device=x.device).view(chunks, 1, width)
     targets, sources = _in_slots(plan, experts, places)

@@ -1,11 +1,13 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 import puremoe as pm
+from tests.damage import memory_cap
 from tests.helpers import randn, random_params
 
 
@@ -102,3 +104,30 @@ def test_a_capacity_for_each_sequence_is_that_of_each_alone(length):
     torch.testing.assert_close(pm.dense_dispatch(chosen, each), dense)
     with pytest.raises(ValueError, match="group_size and per_sequence are both set"):
         pm.Capacity(1, group_size=2, per_sequence=True)
+
+
+VAST = [
+    pm.Capacity(1e30),
+    pm.Capacity(1e308, per_choice=True, priority="lottery"),
+    pm.Capacity(slots=10**30),
+    pm.Capacity(1.0, minimum=10**30),
+    pm.Capacity(1.0, multiple=10**30, group_size=2),
+]
+
+
+@pytest.mark.parametrize("capacity", VAST, ids=range(len(VAST)))
+def test_a_vast_capacity_drops_nothing_and_takes_no_memory(capacity):
+    dropless = pm.MoEConfig(8, 6, 4, pm.TopK(2))
+    params, x, config = random_params(dropless), randn(12, 8), replace(dropless, capacity=capacity)
+    expected, routing = pm.moe(params, x, dropless)
+    spread = pm.shard_map(
+        lambda params, x: pm.moe(params, x, config, key=pm.key(0), axis="ep")[0],
+        pm.simulated_mesh(ep=2),
+        in_specs=(pm.moe_specs(config, "ep"), pm.P("ep")),
+        out_specs=pm.P("ep"),
+    )
+    with memory_cap():
+        torch.testing.assert_close(pm.moe(params, x, config, key=pm.key(0))[0], expected)
+        torch.testing.assert_close(spread(params, x), expected)
+        with pytest.raises(ValueError, match="far more slots than"):
+            pm.dense_dispatch(routing, capacity, key=pm.key(0))
