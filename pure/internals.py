@@ -34,6 +34,7 @@ keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
+register_named_tuple: Callable[..., None] = _require("utils._pytree._register_namedtuple")
 
 _set_forward_mode = _require("_C._set_fwd_grad_enabled")
 _set_reverse_mode = _require("_C._set_grad_enabled")

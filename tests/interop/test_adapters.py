@@ -323,6 +323,50 @@ def test_a_resumed_bfloat16_run_has_the_same_bits(options, device):
     assert sorted(int(state["step"]) for state in second[1].state.values()) == [5, 6, 6, 6, 6]
 
 
+def test_an_optimizer_resumes_from_a_checkpoint(tmp_path):
+    def start():
+        layer = MoE(random_params(CONFIG, dtype=torch.float32), CONFIG)
+        adam = optim.AdamW(layer.parameters(), state_dtype=torch.bfloat16)
+        return layer, adam, lr_scheduler.MultiStepLR(adam, [1, 3])
+
+    def step(layer, adam, schedule):
+        adam.zero_grad()
+        layer(x)[0].square().sum().backward()
+        adam.step()
+        schedule.step()
+
+    x, unbroken, resumed = torch.randn(6, 8), start(), start()
+    for _ in range(2):
+        step(*unbroken)
+    pm.save(tmp_path, [part.state_dict() for part in unbroken])
+    step(*resumed)  # An optimizer has no state before its first step.
+    loaded = pm.load(tmp_path, like=[part.state_dict() for part in resumed])
+    for part, state in zip(resumed, loaded, strict=True):
+        part.load_state_dict(state)
+    for run in (unbroken, resumed) * 2:
+        step(*run)
+    assert_close(resumed[0].params, unbroken[0].params, tolerance=0)
+
+
+@pytest.mark.transforms
+def test_an_exported_module_can_be_saved_and_loaded(tmp_path):
+    layer, x = MoE(random_params(CONFIG), CONFIG), randn(6, 8)
+    torch.export.save(torch.export.export(layer, (randn(6, 8),)), tmp_path / "layer.pt2")
+    y, routing = torch.export.load(tmp_path / "layer.pt2").module()(x)
+    assert type(routing) is pm.Routing
+    assert_close((y, routing), layer(x))
+
+
+def test_torch_loads_our_named_tuples_without_running_code(tmp_path):
+    params = random_params(CONFIG)
+    routing = pm.moe(params, randn(6, 8), CONFIG)[1]
+    values = routing, pm.plan(routing), pm.routing_stats(routing), pm.adam(0.1).init(params)
+    torch.save(values, tmp_path / "values.pt")
+    loaded = torch.load(tmp_path / "values.pt", weights_only=True)
+    assert [*map(type, loaded)] == [*map(type, values)]
+    assert_close(loaded, values, tolerance=0)
+
+
 def test_autocast_with_a_gradient_scaler(device):
     def run(library):
         torch.manual_seed(1)

@@ -1,0 +1,13 @@
+"""Importing this lets ``torch.export.save`` and ``torch.load`` take our named tuples."""
+
+import torch
+
+from puremoe.pure import internals
+from puremoe.pure.dispatch import Plan
+from puremoe.pure.optim import LossScale, OptimizerState
+from puremoe.pure.routing import Routing
+from puremoe.pure.statistics import RoutingStats
+
+for cls in LossScale, OptimizerState, Plan, Routing, RoutingStats:
+    internals.register_named_tuple(cls, serialized_type_name=f"puremoe.{cls.__name__}")
+    torch.serialization.add_safe_globals([cls])  # An exported program keeps its example inputs.
