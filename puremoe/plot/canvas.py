@@ -1,13 +1,15 @@
 """What the plots share: matplotlib if it is there, and a colour for each expert."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# For users' own words, in which a dollar or a backslash is not markup.
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 _TINT = 0.35  # The share of white in a colour, so that black text shows on it.
 
 

@@ -59,12 +59,11 @@ def layout(x: Tensor | Sequence[int], mesh: Mesh, spec: P, *, ax: "Axes | None" 
             axis.set_ticks(
                 range(count + 1), [str(shape[dim] * i // count) for i in range(count + 1)]
             )
-            axis.set_label_text(
-                f"dim {dim}" + f", cut by {' x '.join(cuts[dim])}" * bool(cuts[dim])
-            )
+            label = f"dim {dim}" + f", cut by {' x '.join(cuts[dim])}" * bool(cuts[dim])
+            axis.set_label_text(label, **canvas.VERBATIM)
     sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
     ax.set(xlim=(0, len(columns)), ylim=(len(rows), 0))
-    ax.set_title(f"{shape} on {sizes}\n{spec}", size=10)
+    ax.set_title(f"{shape} on {sizes}\n{spec}", size=10, **canvas.VERBATIM)
     ax.spines[:].set_visible(False)
     return ax
 

@@ -97,6 +97,6 @@ def _draw(ax: "Axes", cells: list[_Cell], experts: list[int], count: int, column
             family="monospace",
             size=size,
             ha="center",
-            parse_math=False,
             in_layout=False,
+            **canvas.VERBATIM,
         )

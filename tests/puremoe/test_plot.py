@@ -1,5 +1,6 @@
 """What each plot draws is read back from its artists, and compared with what it should show."""
 
+import io
 import itertools
 import re
 import sys
@@ -131,3 +132,15 @@ def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         pm.plot.expert_load([[1]])
+
+
+@pytest.mark.parametrize("word", ["$x^$", r"$\alpha$", r"a\$b"])
+def test_users_words_are_not_markup(word):
+    figures = [
+        pm.plot.layout([4, 2], pm.simulated_mesh(**{word: 2}), P(word)).figure,
+        pm.plot.tokens([word], pm.TopK(1)(torch.zeros(1, 2))).figure,
+    ]
+    for figure in figures:
+        with pyplot.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(picture := io.StringIO(), format="svg")
+        assert f"{word}</text>" in picture.getvalue()
