@@ -1,19 +1,24 @@
 """Loading and saving blocks, beside the models that transformers made and saved."""
 
 import json
+import os
 import pickle
+import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from packaging.version import Version
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_leaves, tree_map
 
 import puremoe as pm
+from puremoe.checkpoint import disk
 from puremoe.interop.transformers import load_block, save_block
+from tests.damage import memory_cap, mutated
 from tests.helpers import output_and_gradients, randn
 from tests.interop.models import DIM, FAMILIES, HOOKED, tiny_model, transformers
 
@@ -53,7 +58,7 @@ def tensors_in(folder):
 
 
 def bytes_in(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != disk.LOCK}
 
 
 def assert_same(actual, expected):
@@ -178,7 +183,7 @@ def test_only_the_blocks_shards_are_read_or_rewritten(tmp_path):
     assert_same(params, load_block(model, 1)[0])
     save_block(tmp_path, 1, params)
     assert others and bytes_in(tmp_path) == before
-    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
+    assert {(tmp_path / name).stat().st_mode & 0o777 for name in before} == {0o640}
 
 
 def test_a_name_on_the_hub_fetches_only_the_blocks_shards(tmp_path, monkeypatch):
@@ -286,6 +291,14 @@ FAULTS = {
     "safetensors is cut short, damaged": cut("model.safetensors", 0),
     "config.json is not valid JSON": cut("config.json", 50),
     "config.json holds a list": lambda folder: (folder / "config.json").write_text("[]"),
+    "experts is 1,000,000,000, and the limit": configured(num_local_experts=10**9),
+    "a width is 1,000,000,.*, and the limit": configured(intermediate_size=10**30),
+    "(?s)invalid: .*hidden_size": configured(hidden_size=1e30),
+    "num_hidden_layers is 1,000,000,000": configured(num_hidden_layers=10**9),
+    "num_labels is 1,000,000,000": configured(num_labels=10**9),
+    "nested more than 32 deep": configured(extra=json.loads("[" * 600 + "]" * 600)),
+    "the limit is 16 MiB": lambda folder: os.truncate(folder / "config.json", 2**24 + 1),
+    "'../weights', which is no file name": configured(transformers_weights="../weights"),
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "has neither model.safetensors nor": lambda folder: (folder / "model.safetensors").unlink(),
     'has no "weight_map"': indexed(None),
@@ -307,9 +320,39 @@ def test_a_faulty_folder_is_explained_and_left_alone(message, mixtral, tmp_path)
     FAULTS[message](folder)
     before, (params, _) = bytes_in(folder), load_block(mixtral, 1)
     for call in lambda: load_block(folder, 1), lambda: save_block(folder, 1, params):
-        with pytest.raises((ValueError, FileNotFoundError), match=message):
+        with memory_cap(), pytest.raises((ValueError, FileNotFoundError), match=message):
             call()
     assert bytes_in(folder) == before
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_mutated_config_gives_a_block_that_runs_or_a_refusal(family, tmp_path):
+    saved(tmp_path, family)
+    path, draw, outcomes = tmp_path / "config.json", random.Random(family), set()
+    settings, (expected, _) = json.loads(path.read_text()), load_block(tmp_path, 1)
+    for _ in range(100):
+        path.write_text(json.dumps(mutated(settings, draw)))
+        try:
+            with memory_cap():
+                params, config = load_block(tmp_path, 1)
+        except ValueError as error:
+            assert str(error).startswith("load_block: ") and str(tmp_path) in str(error)
+            outcomes.add("refused")
+        else:
+            assert_same(params, expected)
+            assert not pm.moe(params, torch.randn(2, 3, DIM), config)[0].isnan().any()
+            outcomes.add("loaded")
+    assert outcomes == {"refused", "loaded"}
+
+
+def test_the_weights_are_those_that_the_config_names(tmp_path):
+    chosen = saved(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "chosen.safetensors")
+    saved(tmp_path)
+    edit_json(tmp_path / "config.json", transformers_weights="chosen.safetensors")
+    theirs = type(chosen).from_pretrained(tmp_path)
+    assert_same(load_block(tmp_path, 1)[0], load_block(theirs, 1)[0])
+    assert_same(load_block(tmp_path, 1)[0], load_block(chosen, 1)[0])
 
 
 def test_wrong_arguments_are_explained(mixtral):
@@ -326,6 +369,7 @@ def test_wrong_arguments_are_explained(mixtral):
         r'params\["router"\]\["weight"\] has shape \[4, 16\]': (save_block, qwen, 1, params),
         r'params\["shared"\] would be ignored': (save_block, mixtral, 1, params | {"shared": {}}),
         "would overflow as torch.float16": (save_block, half, 1, huge),
+        "overwritten with NaN": (save_block, mixtral, 1, tree_map(torch.log, params)),
     }
     for message, (f, *args) in calls.items():
         with pytest.raises((ValueError, OSError), match=message):
@@ -352,6 +396,48 @@ def test_a_full_disk_leaves_every_shard_as_it_was(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"could not rewrite .* No space left"):
         save_block(tmp_path, 1, tree_map(torch.neg, params))
     assert not room and bytes_in(tmp_path) == before
+
+
+def test_a_save_that_is_cut_short_between_files_is_never_read_as_whole(tmp_path, monkeypatch):
+    saved(tmp_path, **SMALL_SHARDS)
+    new, moves = tree_map(torch.neg, load_block(tmp_path, 1)[0]), [Path.replace]
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "replace", lambda *paths: moves.pop()(*paths))
+        with pytest.raises(IndexError):
+            save_block(tmp_path, 1, new)
+    monkeypatch.setattr(disk, "attempts", lambda: range(2))
+    with pytest.raises(ValueError, match=r"cut short.* move the files in .*\.puremoe-arriving"):
+        load_block(tmp_path, 1)
+    for file in (tmp_path / ".puremoe-arriving").iterdir():
+        file.replace(tmp_path / file.name)
+    assert_same(load_block(tmp_path, 1)[0], new)
+    save_block(tmp_path, 1, new)
+
+
+def test_a_load_beside_a_save_does_not_mix_their_files(tmp_path, monkeypatch):
+    from puremoe.interop.transformers import stores
+
+    saved(tmp_path, **SMALL_SHARDS)
+    new, opened = tree_map(torch.neg, load_block(tmp_path, 1)[0]), []
+
+    def save_before_the_second_file(*args):
+        opened.append(args)
+        if len(opened) == 2:
+            save_block(tmp_path, 1, new)
+        return safe_open(*args)
+
+    monkeypatch.setattr(stores, "safe_open", save_before_the_second_file)
+    assert_same(load_block(tmp_path, 1)[0], new)
+
+
+def test_two_layers_of_one_file_can_be_saved_at_once(tmp_path):
+    saved(tmp_path)
+    blocks = [load_block(tmp_path, layer)[0] for layer in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(3):
+            blocks = tree_map(lambda p: p + 1, blocks)
+            list(threads.map(save_block, [tmp_path] * 2, range(2), blocks))
+            assert_same([load_block(tmp_path, layer)[0] for layer in range(2)], blocks)
 
 
 def test_a_module_keeps_the_balancing_bias_with_its_weights():

@@ -80,7 +80,8 @@ def save_block(
         target: A model, or a local folder as for ``load_block``. The files that hold the block are
             replaced once all their successors are written.
         layer: Its layer's number, from 0.
-        params: As ``load_block`` gave them. They are rounded to the dtypes that are stored.
+        params: As ``load_block`` gave them. They are rounded to the dtypes that are stored. NaN is
+            refused.
         decoder: For Switch, take the decoder's layer and not the encoder's.
         bias: ``[E]``, a new balancing bias for DeepSeek-V3. By default the stored one stays.
     """

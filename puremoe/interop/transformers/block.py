@@ -27,6 +27,8 @@ _ROUTER = re.compile(
     r"(?:layer\.\d\.)?(?:mlp|block_sparse_moe)\.)(?:gate|router)\."
 )
 _MXFP4_PARTS = "_blocks", "_scales"
+_MOST_COUNTED, _WIDEST = 2**16, 2**20
+_COUNTS = "num_hidden_layers", "num_layers", "num_labels"  # transformers makes lists this long.
 
 
 class Block:
@@ -73,14 +75,17 @@ class Block:
                 f"{self.store.label} is quantised with {self.quantisation}, which can be read but "
                 "not written; save a dequantised copy of the model, and write to that"
             )
-        stored = self._read()
+        # Only the dtypes, since Windows cannot replace a file while its tensors are alive.
+        dtypes = {name: x.dtype for name, x in self._read().items()}
         self._check_params(params, bias)
         given = tree.map(Tensor.detach, {**params, STEERING.group: {STEERING.leaf: bias}})
         changed = {}
-        for name, old in stored.items():
+        for name, dtype in dtypes.items():
             if bias is not None or self.pieces[name] is not STEERING:
                 exact = self.pieces[name].take(given)
-                changed[name] = exact.to(old.dtype)
+                if exact.isnan().any():
+                    raise self.check.fail(f"{name} would be overwritten with NaN")
+                changed[name] = exact.to(dtype)
                 self._check_range(name, exact, changed[name])
         self.store.write(changed)
 
@@ -109,19 +114,26 @@ class Block:
 
     def _config(self, family: Family) -> MoEConfig:
         settings = dict(self.store.settings)
-        try:  # transformers knows the defaults, and the other names that a field goes by.
-            return family.config(CONFIG_MAPPING[settings["model_type"]].from_dict(settings))
+        try:
+            for name in _COUNTS:
+                _check_limit(name, settings.get(name), _MOST_COUNTED)
+            # transformers knows the defaults, and the other names that a field goes by.
+            config = family.config(CONFIG_MAPPING[settings["model_type"]].from_dict(settings))
+            _check_limit("the number of experts", config.num_experts, _MOST_COUNTED)
+            _check_limit("a width", max(config.dim, config.hidden, config.shared_hidden), _WIDEST)
         except (
             StrictDataclassError,
             ArithmeticError,
             AttributeError,
             LookupError,
+            RuntimeError,
             TypeError,
             ValueError,
         ) as error:
             raise self.check.fail(
                 f"the config of {self.store.label} is invalid: {error}"
             ) from error
+        return config
 
     def _prefix(self, layer: int, decoder: bool) -> str:
         routers = [match for name in self.store.names if (match := _ROUTER.match(name))]
@@ -182,6 +194,11 @@ class Block:
             if STEERING.group not in self.shapes:
                 raise self.check.fail(f"{self.store.label} has no place for a balancing bias")
             self.check.floating("bias", bias, (self.config.num_experts,))
+
+
+def _check_limit(name: str, value: Any, limit: int) -> None:
+    if isinstance(value, int) and value > limit:
+        raise ValueError(f"{name} is {value:,}, and the limit is {limit:,}")
 
 
 def _shapes(config: MoEConfig, is_steered: bool) -> dict[str, Shapes]:

@@ -11,6 +11,7 @@ from transformers.activations import get_activation
 from puremoe.interop.transformers import layouts
 from puremoe.interop.transformers.activations import fused_name
 from puremoe.pure.capacity import Capacity
+from puremoe.pure.checks import Checker
 from puremoe.pure.config import Gated, MoEConfig
 from puremoe.pure.gates import LinearGate
 from puremoe.pure.routers.top_k import TopK
@@ -22,6 +23,10 @@ class ClampedSwiGLU:
 
     alpha: float
     limit: float
+
+    def __post_init__(self) -> None:
+        for name in "alpha", "limit":
+            Checker("ClampedSwiGLU").amount(f"swiglu_{name}", getattr(self, name))
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         opening = gate.clamp(max=self.limit)

@@ -1,11 +1,8 @@
 """Where a model's tensors are kept: in memory, in a folder, or on the Hugging Face Hub."""
 
-import json
-import os
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,9 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from puremoe.checkpoint import disk
+from puremoe.checkpoint.documents import MIB, read_json
 from puremoe.pure.checks import Checker
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_LARGEST_CONFIG, _LARGEST_INDEX = 16 * MIB, 256 * MIB
+# Several files cannot be replaced in one step. The new ones wait here while they are moved in.
+_ARRIVING = ".puremoe-arriving"
 
 
 class Store(Protocol):
@@ -78,45 +80,72 @@ class Files:
 
     def __init__(self, check: Checker, label: str, locate: Callable[[str], Path | None]) -> None:
         self.check, self.label, self._locate = check, label, locate
-        self.settings = self._json(self._require(_CONFIG))
+        self.settings = read_json(check, self._require(_CONFIG), _LARGEST_CONFIG)
 
     @cached_property
     def names(self) -> dict[str, str]:
         """Each tensor's file."""
-        if single := self._find(_SINGLE):
-            with self._open(single) as file:
-                return dict.fromkeys(file.keys(), _SINGLE)
-        if not (index := self._find(_INDEX)):
+        # A config may name the weights, and transformers then ignores the usual names.
+        if chosen := self.settings.get("transformers_weights"):
+            listing = self._file_name(_CONFIG, "the weights", chosen)
+        elif not (listing := next(filter(self._find, (_SINGLE, _INDEX)), "")):
             raise FileNotFoundError(
                 f"{self.check.caller}: {self.label} has neither {_SINGLE} nor {_INDEX}. For "
                 "another format, load the model with from_pretrained and pass that."
             )
-        files = self._json(index).get("weight_map")
+        if not listing.endswith(".json"):
+            with self._open(self._require(listing)) as file:
+                return dict.fromkeys(file.keys(), listing)
+        index = self._require(listing)
+        files = read_json(self.check, index, _LARGEST_INDEX).get("weight_map")
         if not isinstance(files, dict):
             raise self.check.fail(f'{index} has no "weight_map" of tensors to files')
-        for name, file in files.items():
-            if not isinstance(file, str) or Path(file).name != file:
-                raise self.check.fail(f"{index} puts {name} in {file!r}, which is no file name")
-        return files
+        return {name: self._file_name(index, name, file) for name, file in files.items()}
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
+        """All from before another process's ``write``, or all from after it."""
+        files = self._by_file(names)
+        arrivals = {path.parent / _ARRIVING for path in files}
+        for _ in disk.attempts():
+            versions = [*map(_version, files)]
+            if any(map(_has_files, arrivals)):
+                continue
+            tensors = self._read(files)
+            if versions == [*map(_version, files)]:
+                return tensors
+        raise self.check.fail(
+            f"a save_block to {self.label} is running, or was cut short. To finish it, move the "
+            f"files in {Path(self.label, _ARRIVING)} over those in {self.label}"
+        )
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """No file is replaced until all the new ones are on disk."""
+        files, folder = self._by_file(tensors), Path(self.label)
+        with (
+            disk.lock(folder, wait=True),  # Another layer's block may be in the same file.
+            tempfile.TemporaryDirectory(prefix=".puremoe-", dir=folder) as scratch,
+        ):
+            drafts, arriving = Path(scratch, "drafts"), folder / _ARRIVING
+            drafts.mkdir()
+            for path, names in files.items():
+                changed = {name: tensors[name].cpu().contiguous().clone() for name in names}
+                self._draft(path, changed, drafts / path.name)
+            with suppress(FileNotFoundError):
+                arriving.rmdir()
+            drafts.rename(arriving)
+            for path in files:
+                disk.replace(arriving / path.name, path)
+            disk.flush_folder(folder)
+            arriving.rmdir()
+
+    def _read(self, files: dict[Path, list[str]]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for path, wanted in self._by_file(names).items():
+        for path, wanted in files.items():
             with self._open(path) as file:
                 if missing := {*wanted}.difference(file.keys()):
                     raise self.check.fail(f"{_INDEX} puts {min(missing)} in {path}, which lacks it")
                 tensors |= {name: file.get_tensor(name) for name in wanted}
         return tensors
-
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
-        """No file is replaced until all the new ones are on disk."""
-        files = self._by_file(tensors)
-        with tempfile.TemporaryDirectory(prefix=".puremoe-", dir=self.label) as drafts:
-            for path, names in files.items():
-                changed = {name: tensors[name].cpu().contiguous().clone() for name in names}
-                self._draft(path, changed, Path(drafts, path.name))
-            for path in files:
-                Path(drafts, path.name).replace(path)
 
     def _draft(self, path: Path, changed: dict[str, Tensor], draft: Path) -> None:
         with self._open(path) as file:
@@ -126,9 +155,8 @@ class Files:
             save_file(kept | changed, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"{self.check.caller}: could not rewrite {path}: {error}") from None
-        with draft.open("rb") as written:
-            os.fsync(written)
-        shutil.copymode(path, draft)
+        disk.flush_file(draft)
+        disk.set_mode(draft, path.stat().st_mode)
 
     def _by_file(self, names: Collection[str]) -> dict[Path, list[str]]:
         groups: dict[str, list[str]] = {}
@@ -145,14 +173,10 @@ class Files:
             return path
         raise FileNotFoundError(f"{self.check.caller}: {self.label} has no {name}")
 
-    def _json(self, path: Path) -> dict[str, Any]:
-        try:
-            contents = json.loads(path.read_bytes())  # From bytes, it works out the encoding.
-        except ValueError as error:
-            raise self.check.fail(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(contents, dict):
-            raise self.check.fail(f"{path} holds a {type(contents).__name__}, not a JSON object")
-        return contents
+    def _file_name(self, source: str | Path, what: str, file: Any) -> str:
+        if not isinstance(file, str) or Path(file).name != file:
+            raise self.check.fail(f"{source} puts {what} in {file!r:.80}, which is no file name")
+        return file
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
@@ -163,6 +187,18 @@ class Files:
             raise self.check.fail(
                 f"{path} is cut short, damaged or a Git LFS pointer ({error}); fetch it again"
             ) from None
+
+
+def _version(path: Path) -> tuple[int, int]:
+    found = path.stat()
+    return found.st_ino, found.st_mtime_ns
+
+
+def _has_files(folder: Path) -> bool:
+    try:
+        return any(folder.iterdir())
+    except FileNotFoundError:
+        return False
 
 
 def _could_be_a_name(source: str) -> bool:
