@@ -145,6 +145,53 @@ def test_writing_into_a_model(family):
     assert all(p.any() for p in block_of(target).parameters())
 
 
+EDITS = [
+    *[(family, "top_k", 4) for family in HOOKED],
+    *[(family, "act_fn", torch.nn.Tanh()) for family in HOOKED if family != "gpt_oss"],
+    ("qwen3_moe", "norm_topk_prob", False),
+    ("deepseek_v3", "routed_scaling_factor", 0.5),
+    ("deepseek_v3", "topk_group", 1),
+    pytest.param("deepseek_v3", "num_group", 2, marks=NEEDS_A_NEW_ORACLE),
+    ("gpt_oss", "alpha", 0.5),
+    ("gpt_oss", "limit", 0.5),
+    pytest.param("switch_transformers", "act", torch.nn.Tanh(), marks=NEEDS_A_NEW_ORACLE),
+    pytest.param("switch_transformers", "expert_capacity", 1, marks=NEEDS_A_NEW_ORACLE),
+]
+
+
+@pytest.mark.parametrize(("family", "name", "value"), EDITS, ids=str)
+def test_a_live_block_has_the_settings_of_its_modules(family, name, value):
+    model = tiny_model(family)
+    holders = [module for module in block_of(model).modules() if hasattr(module, name)]
+    for module in holders:
+        setattr(module, name, value)
+    assert holders
+    check_against(model, *load_block(model, 1, dtype=torch.float64))
+
+
+def test_settings_that_a_live_block_does_not_read_are_ignored():
+    model = tiny_model("mixtral")
+    model.config.num_experts_per_tok, model.config.hidden_act, block_of(model).top_k = 1, "relu", 3
+    params, config = load_block(model, 1, dtype=torch.float64)
+    assert config.activation == "swiglu"
+    check_against(model, params, config)
+
+
+def test_experts_with_different_activations_are_refused():
+    model = tiny_model("deepseek_v3")
+    block_of(model).shared_experts.act_fn = torch.nn.Tanh()
+    with pytest.raises(ValueError, match=r"one activation, but have .* and Tanh"):
+        load_block(model, 1)
+
+
+def test_a_wrapped_model_is_not_called_dense():
+    model = tiny_model("mixtral")
+    wrapper = torch.nn.ModuleDict({"base_model": torch.nn.ModuleDict({"model": model})})
+    wrapper.config = model.config
+    with pytest.raises(ValueError, match="wrapped or has adapters"):
+        load_block(wrapper, 1)
+
+
 def test_a_model_without_a_head(tmp_path):
     model = tiny_model("olmoe")
     model.model.save_pretrained(tmp_path)

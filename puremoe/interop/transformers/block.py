@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from puremoe.interop.steered import Steered
+from puremoe.interop.transformers import live
 from puremoe.interop.transformers.families import FAMILIES, Family
 from puremoe.interop.transformers.layouts import STEERING, Pieces
 from puremoe.interop.transformers.stores import Store
@@ -39,9 +40,9 @@ class Block:
         self.check, self.store = check, store
         family = self._family()
         self.quantisation = self._quantisation()
-        self.config = self._config(family)
-        self.shapes = _shapes(self.config, family.is_steered)
         prefix = self._prefix(layer, decoder)
+        self.config = self._config(family, prefix)
+        self.shapes = _shapes(self.config, family.is_steered)
         self.names = [name for name in store.names if name.startswith(prefix)]
         layouts = [self._pieces(layout(self.config), prefix) for layout in family.layouts]
         self.pieces = max(layouts, key=lambda pieces: len(pieces.keys() & self.names))
@@ -112,13 +113,15 @@ class Block:
             )
         return method
 
-    def _config(self, family: Family) -> MoEConfig:
+    def _config(self, family: Family, prefix: str) -> MoEConfig:
         settings = dict(self.store.settings)
         try:
             for name in _COUNTS:
                 _check_limit(name, settings.get(name), _MOST_COUNTED)
             # transformers knows the defaults, and the other names that a field goes by.
-            config = family.config(CONFIG_MAPPING[settings["model_type"]].from_dict(settings))
+            theirs = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+            vars(theirs).update(live.settings_of(self.store.modules(prefix)))
+            config = family.config(theirs)
             _check_limit("the number of experts", config.num_experts, _MOST_COUNTED)
             _check_limit("a width", max(config.dim, config.hidden, config.shared_hidden), _WIDEST)
         except (
@@ -137,6 +140,11 @@ class Block:
 
     def _prefix(self, layer: int, decoder: bool) -> str:
         routers = [match for name in self.store.names if (match := _ROUTER.match(name))]
+        if not routers:
+            raise self.check.fail(
+                f"{self.store.label} has no router under the usual names. If it is wrapped or has "
+                "adapters, pass the model within, such as peft's merge_and_unload() gives"
+            )
         other = "encoder.block" if decoder else "decoder.block"
         blocks = {int(m["layer"]): m["prefix"] for m in routers if m["stack"] != other}
         if layer not in blocks:

@@ -33,12 +33,17 @@ class ClampedSwiGLU:
         return opening * (self.alpha * opening).sigmoid() * (1 + up.clamp(-self.limit, self.limit))
 
 
+def _activation(given: Any) -> Callable[[Tensor], Tensor]:
+    """A config has its name, and a live block the thing itself."""
+    return given if callable(given) else get_activation(given)
+
+
 def _gate_with(act: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     return act(gate) * up
 
 
 def _gated(c: Any, hidden: int, router: TopK, **options: Any) -> MoEConfig:
-    act = get_activation(c.hidden_act)
+    act = _activation(c.hidden_act)
     activation = fused_name(act, gated=True) or Gated(partial(_gate_with, act))
     return MoEConfig(c.hidden_size, hidden, c.num_local_experts, router, activation, **options)
 
@@ -79,7 +84,7 @@ def _gpt_oss(c: Any) -> MoEConfig:
 
 
 def _switch(c: Any) -> MoEConfig:
-    act = get_activation(c.dense_act_fn)
+    act = _activation(c.dense_act_fn)
     return MoEConfig(
         *(c.d_model, c.d_ff, c.num_experts),
         router=TopK(1),

@@ -33,6 +33,8 @@ class Store(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    def modules(self, prefix: str) -> list[nn.Module]: ...
+
     def read(self, names: Collection[str]) -> dict[str, Tensor]: ...
 
     def write(self, tensors: Mapping[str, Tensor]) -> None: ...
@@ -61,8 +63,11 @@ class Model:
         if not hasattr(getattr(model, "config", None), "model_type"):
             raise check.fail(f"{self.label} has no config; pass a whole model from transformers")
         self.settings = model.config.to_dict()
-        tensors = model.state_dict().items()  # torch.compile adds a level to the names.
-        self.names = self._tensors = {name.replace("_orig_mod.", ""): x for name, x in tensors}
+        self.names = self._tensors = {_plain(name): x for name, x in model.state_dict().items()}
+        self._modules = {_plain(f"{name}."): module for name, module in model.named_modules()}
+
+    def modules(self, prefix: str) -> list[nn.Module]:
+        return [module for name, module in self._modules.items() if name.startswith(prefix)]
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         for name in names:
@@ -101,6 +106,9 @@ class Files:
         if not isinstance(files, dict):
             raise self.check.fail(f'{index} has no "weight_map" of tensors to files')
         return {name: self._file_name(index, name, file) for name, file in files.items()}
+
+    def modules(self, prefix: str) -> list[nn.Module]:
+        return []
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """All from before another process's ``write``, or all from after it."""
@@ -187,6 +195,10 @@ class Files:
             raise self.check.fail(
                 f"{path} is cut short, damaged or a Git LFS pointer ({error}); fetch it again"
             ) from None
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # torch.compile adds this level.
 
 
 def _version(path: Path) -> tuple[int, int]:
