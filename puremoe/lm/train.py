@@ -195,7 +195,8 @@ def _probe(
 ) -> Tensor:
     """Bits for each byte; NaN if anything is not finite, even where these bytes do not reach."""
     _, (bits, _) = loss(params, memory, windows, None, model)
-    leaves = optree.tree_leaves((params, state.mu, state.nu))
+    kept: Any = params, state.mu, state.nu
+    leaves: list[Tensor] = optree.tree_leaves(kept)
     bits = bits.where(torch.stack([leaf.isfinite().all() for leaf in leaves]).all(), math.nan)
     return pm.pmean(bits, model.axis.axes) if model.axis else bits
 
