@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 import puremoe as pm
 from puremoe import cli
-from puremoe.lm import chart, model
+from puremoe.lm import chart, model, text
 from puremoe.lm.train import DivergedError, Recipe, fit
 from tests.damage import memory_cap
 
@@ -156,6 +157,16 @@ def test_a_run_that_diverges_keeps_its_checkpoint(flags, tmp_path):
     report = json.loads((tmp_path / "r").read_text(), parse_constant=pytest.fail)
     assert report.pop("diverged_by_step") > 10 and report["heldout_bits_per_byte"] is None
     assert report.keys() == healthy.keys()
+
+
+def test_a_run_that_version_0_1_0_saved_ends_as_it_did_there(tmp_path):
+    """It was stopped at step 6, with a held-out loss of 7.04."""
+    shutil.copytree(Path(__file__).with_name("run-0.1.0"), tmp_path / "run")
+    flags = "--dim=4 --hidden=2 --heads=1 --experts=4 --router=biased --lr=0.03 --steps=12"
+    with mock.patch("puremoe.lm.text.random_windows", wraps=text.random_windows) as draws:
+        report = train(tmp_path, *flags.split(), f"--checkpoint={tmp_path}/run")
+    assert draws.call_count == 1 + 6  # The sample that is tried before a save, and the steps left.
+    assert report["heldout_bits_per_byte"] == pytest.approx(6.733017, abs=1e-4)
 
 
 def test_a_last_update_that_diverges_is_noticed_without_a_checkpoint(tmp_path):
