@@ -11,6 +11,7 @@ from transformers.activations import get_activation
 from puremoe.interop.transformers import layouts
 from puremoe.interop.transformers.activations import fused_name
 from puremoe.pure.capacity import Capacity
+from puremoe.pure.checks import Checker
 from puremoe.pure.config import Gated, MoEConfig
 from puremoe.pure.gates import LinearGate
 from puremoe.pure.routers.top_k import TopK
@@ -23,9 +24,18 @@ class ClampedSwiGLU:
     alpha: float
     limit: float
 
+    def __post_init__(self) -> None:
+        for name in "alpha", "limit":
+            Checker("ClampedSwiGLU").amount(f"swiglu_{name}", getattr(self, name))
+
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         opening = gate.clamp(max=self.limit)
         return opening * (self.alpha * opening).sigmoid() * (1 + up.clamp(-self.limit, self.limit))
+
+
+def _activation(given: Any) -> Callable[[Tensor], Tensor]:
+    """A config has its name, and a live block the thing itself."""
+    return given if callable(given) else get_activation(given)
 
 
 def _gate_with(act: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
@@ -33,7 +43,7 @@ def _gate_with(act: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Ten
 
 
 def _gated(c: Any, hidden: int, router: TopK, **options: Any) -> MoEConfig:
-    act = get_activation(c.hidden_act)
+    act = _activation(c.hidden_act)
     activation = fused_name(act, gated=True) or Gated(partial(_gate_with, act))
     return MoEConfig(c.hidden_size, hidden, c.num_local_experts, router, activation, **options)
 
@@ -74,7 +84,7 @@ def _gpt_oss(c: Any) -> MoEConfig:
 
 
 def _switch(c: Any) -> MoEConfig:
-    act = get_activation(c.dense_act_fn)
+    act = _activation(c.dense_act_fn)
     return MoEConfig(
         *(c.d_model, c.d_ff, c.num_experts),
         router=TopK(1),
