@@ -83,24 +83,3 @@ def dense(x: Tensor) -> Tensor:
     if x.is_contiguous() and (x.data_ptr() or not x.numel()) and not x.is_neg():
         return x
     return x.clone(memory_format=torch.contiguous_format)
-
-
-def find_overlap(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
-    """Two positions in ``[*written, *read]`` that share memory, at least one of them written.
-
-    Strided views may interleave without touching, so only their first elements are compared.
-    """
-    spans = sorted(
-        (start, start + (x.nbytes if x.is_contiguous() else 1), i)
-        for i, x in enumerate([*written, *read])
-        if (start := x.data_ptr()) and x.numel()
-    )
-    furthest = furthest_written = (0, 0)
-    for start, end, i in spans:
-        reach, other = furthest if i < len(written) else furthest_written
-        if start < reach:
-            return min(other, i), max(other, i)
-        furthest = max(furthest, (end, i))
-        if i < len(written):
-            furthest_written = (end, i)
-    return None

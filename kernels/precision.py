@@ -16,6 +16,20 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def widest(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def double_device(device: torch.device) -> torch.device:
+    """Where to compute on behalf of ``device`` when only float64 will do."""
+    return device if widest(device) == torch.float64 else torch.device("cpu")
+
+
+def double(x: Tensor) -> Tensor:
+    return (x if widest(x.device) == torch.float64 else x.cpu()).double()
+
+
 def autocast(x: Tensor) -> Tensor:
     """``x`` as ``torch.autocast`` would pass it to a matrix product."""
     kind = x.device.type

@@ -34,6 +34,8 @@ keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
 assert_on_device: Callable[[Tensor, str], None] = _require("_assert_async")
+plain_results = _require("_C._disabled_torch_function_impl")  # As a ``__torch_function__``.
+register_node = _require("utils._pytree.register_pytree_node")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
 register_named_tuple: Callable[..., None] = _require("utils._pytree._register_namedtuple")
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
+from puremoe.pure.frozen import mark_frozen
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import (
     as_positions,
@@ -41,6 +42,7 @@ def value_and_grad(
     Returns:
         A function that gives ``(value, grads)``, or ``((value, aux), grads)``. A frozen or integer
         tensor gets zeros that take no memory, and a leaf that is not a tensor gets ``None``.
+        The optimizers leave a frozen leaf and its state as they are.
 
     >>> value_and_grad(lambda p: p["w"] ** p["n"])({"w": torch.tensor(3.0), "n": torch.tensor(2)})
     (tensor(9.), {'w': tensor(6.), 'n': tensor(0)})
@@ -74,7 +76,8 @@ def value_and_grad(
             if not isinstance(x, Tensor):
                 return None
             if not next(wanted):
-                return x.new_zeros(()).expand(x.shape)
+                zeros = x.new_zeros(()).expand(x.shape)
+                return mark_frozen(zeros) if is_differentiable(x) else zeros
             grad = next(computed)
             return torch.zeros_like(x) if grad is None else grad
 

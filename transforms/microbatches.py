@@ -1,16 +1,18 @@
 """``accumulate``."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast
-from puremoe.pure import tree
+from puremoe.kernels.precision import cast, widest
+from puremoe.pure import internals, tree
 from puremoe.pure.checks import Checker
+from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
-from puremoe.transforms.arguments import batch_size, check_callable
+from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable
 
 _check = Checker("accumulate")
 
@@ -53,16 +55,63 @@ def accumulate(
             [x] * microbatches if dim is None else x.split(sizes, dim)
             for x, dim in zip(leaves, dims, strict=True)
         ]
-        slices = [tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
+        slices: Iterable[Tree] = [
+            tree.unflatten(structure, row) for row in zip(*columns, strict=True)
+        ]
         shares: Any = [n / size for n in sizes]
         if weight is not None:
             shares = _shares([weight(*piece, **kwargs) for piece in slices])
+            # On a mesh f may talk to other ranks, whose results other examples would change.
+            if torch.is_grad_enabled() and not frames():
+                batch = _Batch(leaves, dims, structure, size)
+                slices = _without_empty(batch, sizes, shares, partial(weight, **kwargs))
         mean = _Mean()
         for piece, share in zip(slices, shares, strict=True):
             mean.add(f(*piece, **kwargs), share)
         return mean.result()
 
     return accumulated
+
+
+class _Batch(NamedTuple):
+    leaves: list[Any]
+    dims: list[int | None]
+    structure: tree.Structure
+    size: int
+
+    def cut(self, start: int | Tensor, size: int) -> Tree:
+        def one(x: Any, dim: int | None) -> Any:
+            if dim is None:
+                return x
+            if isinstance(start, int):
+                return x.narrow(dim, start, size)
+            return x.index_select(dim, start.to(x.device) + torch.arange(size, device=x.device))
+
+        return tree.unflatten(self.structure, map(one, self.leaves, self.dims))
+
+
+def _without_empty(
+    batch: _Batch, sizes: list[int], shares: Sequence[Tensor], weight: Callable[..., Tensor]
+) -> Iterator[Tree]:
+    """The slices, with examples that count in place of any of weight zero.
+
+    Such a slice's result is discarded, but in a backward pass its 0 / 0 would reach all that the
+    function reads. If no example counts, at least the arguments are shielded from it.
+    """
+    counts = torch.stack([*shares]).any()
+    shielded = [x.where(counts, x.detach()) if _may_get_gradient(x) else x for x in batch.leaves]
+    batch, stand_ins, start = batch._replace(leaves=shielded), {}, 0
+    for size, share in zip(sizes, shares, strict=True):
+        if size not in stand_ins:
+            last = batch.size - size
+            runs = [weight(*batch.cut(min(at, last), size)) for at in range(0, batch.size, size)]
+            stand_ins[size] = ((torch.stack(runs) != 0).byte().argmax() * size).clamp(max=last)
+        yield batch.cut(torch.where(share != 0, start, stand_ins[size]), size)
+        start += size
+
+
+def _may_get_gradient(x: Any) -> bool:
+    return is_differentiable(x) and (torch.compiler.is_compiling() or internals.is_recorded(x))
 
 
 class _Mean:
@@ -108,7 +157,7 @@ class _Mean:
 def _shares(weights: list[Tensor]) -> tuple[Tensor, ...]:
     for weight in weights:
         _check.tensor("the weight of a slice", weight, ())
-    stacked = torch.stack(weights).double()
+    stacked = torch.stack(weights).to(widest(weights[0].device))
     total = stacked.sum()
     return (stacked / total.where(total != 0, 1)).unbind()
 

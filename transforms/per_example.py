@@ -53,7 +53,8 @@ def clipped_grad_sum(
     """The sum of the examples' gradients, each first scaled to a norm of at most ``max_norm``.
 
     It finds the norms, and then takes one gradient of the losses weighted by their scales. The
-    arguments are those of ``per_example_grad_norms``; a ``chunk_size`` bounds both passes.
+    arguments are those of ``per_example_grad_norms``; a ``chunk_size`` bounds both passes. An
+    example whose norm is infinite or NaN adds nothing.
 
     Returns:
         The sum, like ``params``, and the norms ``[B]`` before clipping.
@@ -75,7 +76,13 @@ def clipped_grad_sum(
     gradient = value_and_grad(weighted)
     if chunk_size is not None and chunk_size < count:
         gradient = accumulate(gradient, microbatches=-(-count // chunk_size), in_dims=(None, 0, 0))
-    return gradient(params, clip_factor(norms, max_norm), batch)[1], norms
+    # A scale of zero would not stop NaN, so a sound example stands in for each that is not.
+    is_sound = norms.isfinite()
+    order = torch.arange(count, device=norms.device).where(is_sound, is_sound.byte().argmax())
+    batch = tree.map(lambda x: x.index_select(0, order.to(x.device)), batch)
+    scales = clip_factor(norms.where(is_sound, 0), max_norm).where(is_sound, 0)
+    summed, any_sound = gradient(params, scales, batch)[1], is_sound.any()
+    return tree.map(lambda g: g.where(any_sound.to(g.device), g.new_zeros(())), summed), norms
 
 
 def _norms(
@@ -107,7 +114,7 @@ def _norms(
         return total([x for x in squares if x is not None], device)
 
     squares = torch.vmap(squared_norm, chunk_size=chunk_size if chunk_size < count else None)(batch)
-    return cast(root(squares), dtype)
+    return cast(root(squares), dtype).to(device)
 
 
 def _squared(grad: Tensor) -> Tensor:

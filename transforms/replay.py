@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import graphs
-from puremoe.kernels.multi_tensor import find_overlap
+from puremoe.kernels.overlap import find_overlap
 from puremoe.pure import internals, tree
 from puremoe.pure.tree import Structure, Tree
 from puremoe.transforms.arguments import check_no_hidden_tensor, leaf_name, take_tensors

@@ -43,7 +43,7 @@ def sum_squares(table: Table) -> Tensor:
 def summed_squares(grads: Sequence[Tensor], batch_axes: int) -> Tensor:
     def one(g: Tensor) -> Tensor:
         # An overflowed gradient counts as a constant, so that skipping its step leaves no NaN.
-        g = torch.where(g.isfinite(), g, g.detach()).double()
+        g = precision.double(torch.where(g.isfinite(), g, g.detach()))
         return g.square().unsqueeze(-1).flatten(batch_axes).sum(-1)
 
     return reduce(torch.add, map(one, grads))
@@ -61,21 +61,26 @@ def updated(inputs: Columns, scalars: Scalars, rule: Rule) -> Iterator[list[Tens
         if scalars.steps.ndim:
             values = [x.reshape(len(x), *[1] * (p.ndim - 1)) for x in values]
         b1, a1, c1, b2, a2, root_c2, eps, grad_scale, skip, lr, decay = values
-        w = p.to(wide) + residual[i].to(device, wide) if residual else p.to(wide)
+        w = p.to(wide)
+        if residual:  # One that does not round back to p is from before someone else wrote p.
+            exact = w + residual[i].to(device, wide)
+            w = exact.where(exact.to(p.dtype) == p, w)
         g = (torch.where(skip, 0, g) if rule.skip_nonfinite else g).to(wide) * grad_scale
         if not rule.decoupled:
-            g = g + decay * w
+            g = g + decay * _finite_part(w)
         direction, new = g, []
         if nu:
             m = b1 * mu[i].to(device, wide) + a1 * g
             v = b2 * nu[i].to(device, wide) + a2 * g * g
             direction, new = m / c1 / (root(v) / root_c2 + eps), [m, v]
+            if nu[i].dtype == torch.float16:  # Rounded up where it is coarse; adam.cuh says why.
+                new = [m, torch.where(v < 2**-14, v + 2**-25 * (1 + 2**-22), v)]
         elif mu:
             direction = b1 * mu[i].to(device, wide) + g
             new = [direction]
-        w = w - lr * (direction + decay * w if rule.decoupled else direction)
+        w = w - lr * (direction + decay * _finite_part(w) if rule.decoupled else direction)
         rounded = w.to(p.dtype)
-        new = [rounded, *new, w - rounded.to(wide)] if residual else [rounded, *new]
+        new = [rounded, *new, _finite_part(w - rounded.to(wide))] if residual else [rounded, *new]
         old = [column[i] for column in inputs[1:] if column]
         new = [y.to(x.device, x.dtype) for x, y in zip(old, new, strict=True)]
         if rule.skip_nonfinite:
@@ -83,24 +88,31 @@ def updated(inputs: Columns, scalars: Scalars, rule: Rule) -> Iterator[list[Tens
         yield new
 
 
+def _finite_part(x: Tensor) -> Tensor:
+    """Decay leaves an infinite parameter alone, such as an entry of a mask. It would become NaN."""
+    return x.where(x.isfinite(), 0)
+
+
 def _coefficients(
     scalars: Scalars, rule: Rule, device: torch.device, wide: torch.dtype
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Those of every leaf, then the pairs. Worked out in float64, since the betas are near 1."""
-    hyper = scalars.hyper.to(device)
+    place = precision.double_device(device)
+    hyper = scalars.hyper.to(place)
     betas, grad_scale = hyper[..., :2], hyper[..., 3]
-    t = scalars.steps.to(device, torch.float64)[..., None] + 1
-    skip = torch.zeros_like(scalars.steps, dtype=torch.bool, device=device)
+    t = scalars.steps.to(place).double()[..., None] + 1
+    skip = torch.zeros_like(scalars.steps, dtype=torch.bool, device=place)
     if scalars.squares is not None:
-        norm = root(scalars.squares.to(device))
+        norm = root(scalars.squares.to(place))
         if rule.skip_nonfinite:
             skip = ~norm.isfinite()
             norm = torch.where(skip, 0, norm)
         grad_scale = grad_scale * clip_factor(norm * grad_scale, hyper[..., 4])
-    b1, b2, eps, _, _, *pairs = hyper.to(wide).unbind(-1)
+    b1, b2, eps, _, _, *pairs = hyper.to(wide).to(device).unbind(-1)
     a1, a2 = (1 - betas).to(wide).unbind(-1)
     c1, c2 = (1 - betas**t if rule.bias_correction else torch.ones_like(betas)).to(wide).unbind(-1)
-    return (b1, a1, c1, b2, a2, c2.sqrt(), eps, grad_scale.to(wide), skip), pairs
+    common = b1, a1, c1, b2, a2, c2.sqrt(), eps, grad_scale.to(wide), skip
+    return [x.to(device) for x in common], pairs
 
 
 def clip_factor(norm: Tensor, max_norm: Tensor | float) -> Tensor:

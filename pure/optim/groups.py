@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import Columns, Table, find_overlap
+from puremoe.kernels.multi_tensor import Columns, Table
 from puremoe.pure import tree
+from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.recipe import Recipe, difference
 from puremoe.pure.optim.state import (
     SLOTS,
@@ -57,50 +58,14 @@ def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) ->
 def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
     """The groups of any tensors, those of a transform or a compiler included.
 
-    Leaves that differ in ``cuts``, if there are any, are kept apart.
+    Leaves that differ in ``cuts``, if there are any, are kept apart. Frozen ones are in no group.
     """
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
         check_leaf(recipe, leaves, i)
-        kinds.setdefault((g.dtype, p.dtype, p.device, cuts[i] if cuts else ()), []).append(i)
+        if not isinstance(g, Frozen):
+            kinds.setdefault((g.dtype, p.dtype, p.device, cuts[i] if cuts else ()), []).append(i)
     return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
-
-
-def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
-    """Raise if writing one leaf would change another, itself or a gradient."""
-    places = [
-        (c, i)
-        for c in (1, 2, 3, 4, 0)
-        for i, x in enumerate(leaves.columns[c])
-        if isinstance(x, Tensor)
-    ]
-    tensors = [leaves.columns[c][i] for c, i in places]
-    count = len(tensors) - len(leaves.columns[0])
-    for place, x in zip(places, tensors[:count], strict=False):
-        if not x.is_contiguous() and any(
-            size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)
-        ):
-            raise ValueError(
-                f"{caller}: {leaves.path(*place)} is a broadcast view, so it cannot be "
-                "donated. Clone it, or pass donate=False."
-            )
-    find = find_overlap if has_memory else _find_repeat
-    if pair := find(tensors[:count], tensors[count:]):
-        first, second = (leaves.path(*places[i]) for i in pair)
-        raise ValueError(
-            f"{caller}: {first} and {second} share memory, so they cannot be donated. "
-            "Keep a tied weight in the tree once, clone one of them, or pass donate=False."
-        )
-
-
-def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
-    seen: dict[Tensor, int] = {}  # By identity. Dynamo 2.11 can trace this, but not id().
-    for i, x in enumerate([*written, *read]):
-        if x in seen:
-            return seen[x], i
-        if i < len(written):
-            seen[x] = i
-    return None
 
 
 def check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:

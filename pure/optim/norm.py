@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import wide
+from puremoe.kernels.precision import double, double_device, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import tree
 from puremoe.pure.optim.primitives import sum_squares
@@ -32,8 +32,8 @@ def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
     >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
     tensor(5.)
     """
-    norm, dtype, _ = _measure("global_norm", grads, specs)
-    return norm.to(dtype)
+    norm, dtype, device, _ = _measure("global_norm", grads, specs)
+    return norm.to(dtype).to(device)
 
 
 def clip_by_global_norm(
@@ -51,13 +51,14 @@ def clip_by_global_norm(
     ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     check_scalar("clip_by_global_norm", "max_norm", max_norm, below=None)
-    norm, dtype, cuts = _measure("clip_by_global_norm", grads, specs)
-    factor = clip_factor(norm, max_norm).to(dtype)
+    norm, dtype, device, cuts = _measure("clip_by_global_norm", grads, specs)
+    limit = double(max_norm) if isinstance(max_norm, Tensor) else max_norm
+    factor = clip_factor(norm, limit).to(dtype)
     factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
     leaves, structure = tree.flatten(grads)
     pairs = zip(leaves, cuts, strict=True)
     clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
-    return tree.unflatten(structure, clipped), norm.to(dtype)
+    return tree.unflatten(structure, clipped), norm.to(dtype).to(device)
 
 
 def leaf_axes(caller: str, specs: Tree, values: Tree, root: str) -> list[Axes]:
@@ -79,12 +80,15 @@ def whole_squares(leaves: Sequence[Tensor], cuts: Sequence[Axes], device: torch.
 
 def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
     """Add up the groups' sums of squares."""
+    device = double_device(device)
     if not squares:
         return torch.zeros((), dtype=torch.float64, device=device)
     return reduce(torch.add, [x.to(device) for x in squares])
 
 
-def _measure(caller: str, grads: Tree, specs: Tree) -> tuple[Tensor, torch.dtype, list[Axes]]:
+def _measure(
+    caller: str, grads: Tree, specs: Tree
+) -> tuple[Tensor, torch.dtype, torch.device, list[Axes]]:
     leaves = tree.leaves(grads)
     for i, g in enumerate(leaves):
         if problem := float_problem(g):
@@ -93,4 +97,4 @@ def _measure(caller: str, grads: Tree, specs: Tree) -> tuple[Tensor, torch.dtype
     if specs is not None:
         cuts = leaf_axes(caller, specs, grads, "grads")
     device = leaves[0].device if leaves else torch.get_default_device()
-    return root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves}), cuts
+    return root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves}), device, cuts

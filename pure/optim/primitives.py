@@ -7,11 +7,11 @@ in plain torch, which every transform can differentiate to any order.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from puremoe.kernels import adam
 from puremoe.kernels.multi_tensor import Columns, tabulate
+from puremoe.kernels.precision import double
 from puremoe.kernels.reference.adam import Rule, Scalars, summed_squares, updated
 from puremoe.pure.primitive import batch_at, primitive
 
@@ -58,7 +58,7 @@ def _sum_squares_batch(size: int, dims: Any, grads: list[Tensor], axes: int) -> 
 sum_squares = primitive(
     "sum_squares(Tensor[] grads, int batch_axes) -> Tensor",
     kernel=lambda grads, axes: adam.sum_squares(tabulate([grads], batched=axes > 0)),
-    fake=lambda grads, axes: grads[0].new_empty(grads[0].shape[:axes], dtype=torch.float64),
+    fake=lambda grads, axes: double(grads[0].new_empty(grads[0].shape[:axes])),
     batch=_sum_squares_batch,
     unfused=summed_squares,
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import FLOATS
+from puremoe.kernels.precision import FLOATS, double, double_device
 from puremoe.pure import tree
 from puremoe.pure.dtensors import dtensor_problem
 from puremoe.pure.tree import Tree
@@ -55,10 +56,11 @@ def is_constant(recipe: Recipe) -> bool:
 
 def check_recipe(recipe: Recipe) -> None:
     name = recipe.name
-    rates = tree.leaves(recipe.lr, is_leaf=_is_none)
-    for i, rate in enumerate(rates):
+    if recipe.lr is None:
+        check_scalar(name, "lr", None)
+    for i, rate in enumerate(tree.leaves(recipe.lr)):
         if not callable(rate) and scalar_problem(rate):
-            check_scalar(name, tree.paths(recipe.lr, "lr", is_leaf=_is_none)[i], rate)
+            check_scalar(name, tree.paths(recipe.lr, "lr")[i], rate)
     check_scalar(name, "momentum" if name == "sgd" else "b1", recipe.b1, below=1)
     check_scalar(name, "b2", recipe.b2, below=1)
     check_scalar(name, "eps", recipe.eps)
@@ -67,6 +69,34 @@ def check_recipe(recipe: Recipe) -> None:
         check_scalar(name, "max_grad_norm", recipe.max_grad_norm, below=None)
     if recipe.state_dtype is not None and recipe.state_dtype not in FLOATS:
         raise TypeError(f"{name}: state_dtype is {recipe.state_dtype}; use None or one of {FLOATS}")
+
+
+def check_schedules(recipe: Recipe, params: Tree) -> None:
+    """Raise if ``lr`` has a function of the parameters, which would be given the step's number."""
+    rates, structure = tree.flatten(recipe.lr)
+    if torch.compiler.is_compiling() or not any(map(callable, rates)):
+        return
+    with suppress(ValueError):  # ``step`` explains trees that do not match.
+        pairs = zip(rates, tree.flatten_up_to(structure, params), strict=True)
+        for i, (rate, subtree) in enumerate(pairs):
+            if callable(rate) and _reads_parameters(rate, subtree):
+                raise TypeError(
+                    f"{recipe.name}.init: {tree.paths(recipe.lr, 'lr')[i]} is a function of the "
+                    "parameters, but a function there is given the number of steps taken. Call it "
+                    "on the parameters yourself, and pass the tree of rates that it returns."
+                )
+
+
+def _reads_parameters(rate: Callable[[Any], Any], params: Tree) -> bool:
+    """A schedule fails on a tree, and gives no tree. Of one tensor it reads only the value."""
+    try:
+        if not isinstance(params, Tensor):
+            return not tree.flatten(rate(params))[1].is_leaf()
+        count = torch.zeros((), dtype=torch.int64, device=params.device)
+        first = rate(count)
+        return not isinstance(first, Tensor) and rate(count.expand(params.shape)) != first
+    except Exception:
+        return False
 
 
 def scalar_problem(value: Any, *, below: float | None = math.inf) -> str | None:
@@ -125,12 +155,12 @@ def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
     devices = {x.device for x in values if isinstance(x, Tensor)}
     if not devices:
         return torch.from_numpy(np.array(values, dtype=np.float64))
-    device = devices.pop() if len(devices) == 1 else device
+    device = double_device(devices.pop() if len(devices) == 1 else device)
     # Numbers are filled in where they are needed: a copy from the host would wait for the device.
     numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))
     filled = {x: torch.full((), float(x), dtype=torch.float64, device=device) for x in numbers}
     return torch.stack(
-        [x.to(device, torch.float64) if isinstance(x, Tensor) else filled[x] for x in values]
+        [double(x).to(device) if isinstance(x, Tensor) else filled[x] for x in values]
     )
 
 
@@ -160,7 +190,3 @@ def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) ->
         if their not in common and not any(match(our, their) for our in ours):
             return f"params has nothing for {name}{their}"
     return f"{name} is {tree.flatten(other)[1]} and params is {tree.flatten(params)[1]}"
-
-
-def _is_none(x: Any) -> bool:
-    return x is None

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import widest
 from puremoe.pure.optim.recipe import Scalar, Schedule, check_scalar
 
 
 def constant_schedule(lr: Scalar) -> Schedule:
     """``lr`` at every step."""
     check_scalar("constant_schedule", "lr", lr)
-    return lambda count: lr * torch.ones_like(torch.as_tensor(count), dtype=torch.float64)
+    return lambda count: lr * torch.ones_like(_real(count))
 
 
 def warmup_schedule(peak: Scalar, *, warmup_steps: Scalar) -> Schedule:
@@ -52,7 +53,8 @@ def cosine_schedule(
 
 
 def _real(count: Tensor) -> Tensor:
-    return torch.as_tensor(count).double()
+    count = torch.as_tensor(count)
+    return count.to(widest(count.device))
 
 
 def _share(done: Tensor, steps: Scalar) -> Tensor:

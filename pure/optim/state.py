@@ -9,7 +9,7 @@ from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
 from puremoe.pure.dtensors import dtensor_problem
-from puremoe.pure.optim.recipe import Recipe, moments
+from puremoe.pure.optim.recipe import Recipe, check_schedules, moments
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
@@ -40,6 +40,7 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
     for i, p in enumerate(leaves):
         if problem := float_problem(p):
             raise TypeError(f"{recipe.name}.init: {tree.paths(params, 'params')[i]} {problem}")
+    check_schedules(recipe, params)
 
     def zeros(p: Tensor, dtype: torch.dtype) -> Tensor:
         device, layout = state_device(recipe, p), torch.contiguous_format

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from puremoe.kernels import adam
 from puremoe.kernels.multi_tensor import Repeat
+from puremoe.kernels.precision import double
 from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim import primitives
-from puremoe.pure.optim.groups import Group, Leaves, check_donation, group, line_up, select
+from puremoe.pure.optim.donation import check_donation
+from puremoe.pure.optim.groups import Group, Leaves, group, is_nothing, line_up, select
 from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
 from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, is_constant, settings, stack
 from puremoe.pure.optim.shortcut import Recent, look_over, split
@@ -71,6 +74,10 @@ def step(
 def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, OptimizerState]:
     scalars, rules = _prepare(call, groups)
     columns = [list(column) for column in leaves.columns[1:]]
+    for i, g in enumerate(leaves.columns[0]):
+        for column in columns if isinstance(g, Frozen) else ():
+            if column and not is_nothing(column[i]):  # A later donation must not reach the old one.
+                column[i] = column[i].clone()
     for x, rule in zip(groups, rules, strict=True):
         written = [column for column, old in zip(columns, x.columns[1:], strict=True) if old]
         places = [(column, i) for column in written for i in x.positions]
@@ -81,7 +88,7 @@ def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree,
     params = tree.unflatten(leaves.structure, columns[0])
     mu, nu, residual = (tree.unflatten(leaves.structure, x) if x else () for x in columns[1:])
     taken, norm = _outcome(call, scalars.squares)
-    norm = call.state.grad_norm.clone() if norm is None else norm.float()
+    norm = call.state.grad_norm.clone() if norm is None else norm
     return params, OptimizerState(call.state.count + taken, mu, nu, residual, norm)
 
 
@@ -128,13 +135,13 @@ def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
     """What the kernels need beside the leaves: scalars for all, and a rule for each group."""
     recipe, count, squares = call.recipe, call.state.count, None
     if call.grad_norm is not None:
-        squares = call.grad_norm.to(count.device, torch.float64).square()
+        squares = double(call.grad_norm.to(count.device)).square()
     elif _may_skip(call) or recipe.max_grad_norm is not None:
         # This goes first: the device reads the gradients while the host prepares the rest.
         squares = _squares(call, groups)
 
     scale = 1.0 if call.loss_scale is None else call.loss_scale
-    unscale = 1 / (scale.double() if isinstance(scale, Tensor) else scale)
+    unscale = 1 / (double(scale) if isinstance(scale, Tensor) else scale)
     max_norm = math.inf if recipe.max_grad_norm is None else recipe.max_grad_norm
     pairs, chosen = settings(recipe, call.params, count)
     hyper = stack([recipe.b1, recipe.b2, recipe.eps, unscale, max_norm, *pairs], count.device)
@@ -160,7 +167,9 @@ def _outcome(call: _Call, squares: Tensor | None) -> tuple[Tensor | int, Tensor 
     if squares is None:
         return 1, None
     norm, taken = root(squares), squares < math.inf if _may_skip(call) else 1
-    return taken, norm if call.loss_scale is None else norm / call.loss_scale
+    if (scale := call.loss_scale) is not None:
+        norm = norm / (double(scale) if isinstance(scale, Tensor) else scale)
+    return taken, norm.float().to(call.state.count.device)
 
 
 def _may_skip(call: _Call) -> bool:
@@ -205,4 +214,4 @@ def have_memory(leaves: Leaves) -> bool:
     if _is_traced():
         return False
     types = {type(x) for column in leaves.columns for x in column if isinstance(x, Tensor)}
-    return types <= {Tensor, torch.nn.Parameter}
+    return types <= {Tensor, torch.nn.Parameter, Frozen}

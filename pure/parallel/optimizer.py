@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
-from puremoe.pure.optim.groups import Leaves, check_donation
+from puremoe.pure.frozen import Frozen
+from puremoe.pure.optim.donation import check_donation
+from puremoe.pure.optim.groups import Leaves
 from puremoe.pure.optim.optimizers import Optimizer
 from puremoe.pure.optim.recipe import difference
 from puremoe.pure.optim.state import OptimizerState
@@ -108,7 +110,8 @@ def shard_optimizer(
     def step(
         params: Tree, grads: Tree, state: OptimizerState, **options: Any
     ) -> tuple[Tree, OptimizerState]:
-        if {*tree.flatten(grads)[1].paths()} != {*structure.paths()}:
+        paths = tree.flatten(grads, is_leaf=lambda node: isinstance(node, Frozen))[1].paths()
+        if {*paths} != {*structure.paths()}:
             raise ValueError(f"{_WHO}: {difference(grads, 'grads', params)}")
         if options.get("donate") and not is_transformed():
             # The optimizer will check only the shards, which are copies.

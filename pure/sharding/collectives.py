@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.communication import OPAQUE, computable
-from puremoe.kernels.precision import cast
+from puremoe.kernels.precision import cast, widest
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
@@ -59,7 +59,7 @@ def _term(x: Tensor, n: int) -> Tensor:
     """``x`` in a form that does not overflow on the way to a mean of ``n``."""
     if x.dtype == torch.float16:
         return x / n
-    return x.double() if _is_integer(x) else cast(x, computable(x.dtype))
+    return x.to(widest(x.device)) if _is_integer(x) else cast(x, computable(x.dtype))
 
 
 def _mean(total: Tensor, x: Tensor, n: int) -> Tensor:

@@ -86,3 +86,27 @@ X = torch.ones(3)
 def test_bad_input(f, microbatches, in_dims, args, message):
     with pytest.raises((ValueError, TypeError), match=f"accumulate: .*{message}"):
         pm.accumulate(f, microbatches=microbatches, in_dims=in_dims)(*args)
+
+
+def masked_mean(w, x, mask):
+    return (w * x * mask).sum() / mask.sum()
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize(
+    "mask", [[1, 1, 0, 0], [0, 0, 0, 0, 1], [0, 0, 1, 0, 0], [1, 0, 0, 0, 0, 0, 1]], ids=str
+)
+@pytest.mark.parametrize("slices", [2, 3])
+def test_an_empty_slice_leaves_the_gradient_alone(mask, slices, device):
+    mask, w = torch.tensor(mask, device=device), torch.tensor(1.0, device=device)
+    x = torch.arange(1.0, 2 * len(mask), 2, device=device)
+    options = {"microbatches": slices, "weight": lambda *args: args[-1].sum()}
+    passed = pm.accumulate(masked_mean, in_dims=(None, 0, 0), **options)
+
+    def closed_over(w, x, mask):
+        return pm.accumulate(lambda *a: masked_mean(w, *a), in_dims=0, **options)(x, mask)
+
+    expected = torch.func.grad(masked_mean, (0, 1))(w, x, mask)
+    for f in passed, closed_over:
+        torch.testing.assert_close(torch.func.grad(f, (0, 1))(w, x, mask), expected)
+    assert torch.func.grad(passed)(w, x, 0 * mask) == 0

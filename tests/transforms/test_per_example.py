@@ -109,3 +109,16 @@ W, X = torch.ones(2), torch.ones(3, 2)
 def test_bad_input(loss, args, options, message):
     with pytest.raises((ValueError, TypeError), match=f"clipped_grad_sum: .*{message}"):
         pm.clipped_grad_sum(loss, *args, **{"max_norm": 1.0, **options})
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("bad", [[torch.inf, 0], [torch.nan, 1], [0, 0]], ids=str)
+def test_an_example_without_a_finite_gradient_adds_nothing(bad, chunk_size, device):
+    def loss(w, x):  # A mean over the entries that are not padding.
+        return w @ x / (x != 0).sum()
+
+    w, examples = torch.ones(2, device=device), torch.tensor([bad, [6.0, 8], bad], device=device)
+    total, norms = pm.clipped_grad_sum(loss, w, examples, max_norm=1, chunk_size=chunk_size)
+    torch.testing.assert_close(total, torch.tensor([0.6, 0.8], device=device))
+    assert norms.isfinite().tolist() == [False, True, False]
+    assert not pm.clipped_grad_sum(loss, w, examples[::2], max_norm=1)[0].any()

@@ -128,10 +128,12 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
     if (adjusts_gradient) {
       for (int k = 0; k < LINE; ++k) g[k] *= step.grad_scale;
       if (step.l2)
-        for (int k = 0; k < LINE; ++k) g[k] += step.l2 * get(PARAM, k);
+        for (int k = 0; k < LINE; ++k) g[k] += step.l2 * step.finite_part(get(PARAM, k));
     }
     for (int k = 0; k < LINE; ++k) v[k] = mad(step.b2, get(NU, k), step.a2 * g[k] * g[k]);
     for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
+    if constexpr (Stored == FLOAT16)
+      for (int k = 0; k < LINE; ++k) v[k] = step.for_float16(v[k]);
     to_line<Stored>(out[NU] + at, v);
     for (int k = 0; k < LINE; ++k) m[j][k] = mad(step.b1, get(MU, k), step.a1 * g[k]);
     to_line<Stored>(out[MU] + at, m[j]);
@@ -143,7 +145,8 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
     for (int k = 0; k < LINE; ++k) {
       if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
       p[k] = from_line<Stored>(in[PARAM] + at, k);
-      p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), step.shrink * p[k]);
+      const Floats decay = step.shrink * step.finite_part(p[k]);
+      p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), decay);
     }
     to_line<Stored>(out[PARAM] + at, p);
   };
@@ -163,6 +166,7 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
   if (dtypes.grad != Values || dtypes.param != Values || dtypes.state != State) return 0;
   if (step.skip || !step.has_mu || !step.has_nu || step.has_residual != (Values != State)) return 0;
   step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
+  step.has_float16_state = State == FLOAT16;
   if constexpr (State != FLOAT32) {
     // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
     if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.l2 + step.rate + step.shrink))
@@ -176,7 +180,7 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
 }
 
 template <class Real> void update(const Recipe& recipe, const Chunk& chunk, Dtypes dtypes) {
-  const Step<Real> step(recipe, chunk);
+  const Step<Real> step(recipe, chunk, dtypes.state == FLOAT16);
   int done = 0;
   if constexpr (std::is_same_v<Real, float>)
     done = sweep_if_usual<FLOAT32, FLOAT32>(step, chunk, dtypes) +

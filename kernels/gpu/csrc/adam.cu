@@ -8,6 +8,9 @@ using Param = PARAM_TYPE;
 using State = STATE_TYPE;
 using Real = REAL_TYPE;
 
+template <class T> constexpr bool IS_HALF = false;
+template <> constexpr bool IS_HALF<half> = true;
+
 // Elements in one access, which is 16 bytes for the widest type but double.
 constexpr int WIDTH = sizeof(Grad) + sizeof(Param) + sizeof(State) == 6 ? 8 : 4;
 
@@ -90,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
   const Chunk chunk = locate(work, blockIdx.x, CHUNK);
-  const Step<Real> step(recipe, chunk);
+  const Step<Real> step(recipe, chunk, IS_HALF<State>);
   const Operands operands(chunk);
   const int packed = operands.aligned() ? chunk.size / WIDTH * WIDTH : 0;
 #pragma unroll 1

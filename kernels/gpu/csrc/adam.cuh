@@ -72,10 +72,11 @@ INLINE Chunk locate(const Work& work, i64 index, unsigned chunk_size) {
 // The step of one chunk, computed in Real.
 template <class Real> struct Step {
   Real b1, a1, b2, a2, eps, grad_scale, l2, rate, shrink;
-  bool skip, has_mu, has_nu, has_residual;
+  bool skip, has_mu, has_nu, has_residual, has_float16_state;
 
-  INLINE Step(const Recipe& recipe, const Chunk& chunk)
-      : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)) {
+  INLINE Step(const Recipe& recipe, const Chunk& chunk, bool has_float16_state)
+      : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)),
+        has_float16_state(has_float16_state) {
     const double* hyper = recipe.hyper + chunk.member * recipe.width;
     const double* setting = hyper + 5 + 2 * chunk.leaf.setting;
     b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
@@ -95,24 +96,37 @@ template <class Real> struct Step {
     }
   }
 
+  // Decay leaves an infinite parameter alone, such as an entry of a mask. It would become NaN.
+  template <class Values> static INLINE Values finite_part(Values p) {
+    return p * Real(0) == Real(0) ? p : Values{};
+  }
+
+  // Below 2^-14 float16 would round a step's share of the second moment away, and the steps would
+  // grow without bound. Adding a little over half a unit in the last place rounds it up instead.
+  template <class Values> static INLINE Values for_float16(Values v) {
+    return v < Real(0x1p-14) ? v + Real(0x1.000004p-25) : v;
+  }
+
   // Values is Real or a vector of them. `mad(a, x, y)` is a * x + y, and `round` gives the nearest
   // that a parameter can hold.
   template <class Values, class Mad, class Root, class Round>
   INLINE void apply(Values g, Values& p, Values& m, Values& v, Values& residual, Mad mad, Root root,
                     Round round) const {
     if (skip) return;
-    if (has_residual) p += residual;
+    // A residual that does not round back to its parameter is from before someone else wrote that.
+    if (has_residual) p = round(p + residual) == p ? p + residual : p;
     g *= grad_scale;
-    if (l2) g += l2 * p;
+    if (l2) g += l2 * finite_part(p);
     Values direction = g;
     if (has_nu) {
       m = mad(b1, m, a1 * g);
       v = mad(b2, v, a2 * g * g);
       direction = m / (root(v) + eps);
+      if (has_float16_state) v = for_float16(v);
     } else if (has_mu) {
       direction = m = b1 * m + g;
     }
-    p -= mad(rate, direction, shrink * p);
-    if (has_residual) residual = p - round(p);
+    p -= mad(rate, direction, shrink * finite_part(p));
+    if (has_residual) residual = finite_part(p - round(p));
   }
 };

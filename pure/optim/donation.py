@@ -1,0 +1,70 @@
+"""Refusing to overwrite leaves that share memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.overlap import find_overlap, may_overlap_itself
+from puremoe.pure.optim.groups import Leaves
+from puremoe.pure.primitive import primitive
+
+_REMEDY = (
+    "share memory, so they cannot be donated. Keep a tied weight in the tree once, clone one of "
+    "them, or pass donate=False."
+)
+
+
+def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
+    """Raise if writing one leaf would change another, itself or a gradient."""
+    places = [
+        (c, i)
+        for c in (1, 2, 3, 4, 0)
+        for i, x in enumerate(leaves.columns[c])
+        if isinstance(x, Tensor)
+    ]
+    tensors = [leaves.columns[c][i] for c, i in places]
+    count = len(tensors) - len(leaves.columns[0])
+    written, read = tensors[:count], tensors[count:]
+    for place, x in zip(places, written, strict=False):
+        if may_overlap_itself(x):
+            raise ValueError(
+                f"{caller}: {leaves.path(*place)} is a broadcast view, or has entries that share "
+                "memory in another way, so it cannot be donated. Clone it, or pass donate=False."
+            )
+    if pair := (find_overlap if has_memory else _find_repeat)(written, read):
+        first, second = (leaves.path(*places[i]) for i in pair)
+        raise ValueError(f"{caller}: {first} and {second} {_REMEDY}")
+    if written and torch.compiler.is_compiling():
+        _apart_p(written, caller)
+
+
+def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
+    seen: dict[Tensor, int] = {}  # By identity. Dynamo 2.11 can trace this, but not id().
+    for i, x in enumerate([*written, *read]):
+        if x in seen:
+            return seen[x], i
+        if i < len(written):
+            seen[x] = i
+    return None
+
+
+def _check_apart(written: list[Tensor], caller: str) -> Tensor:
+    storages: dict[torch.UntypedStorage, list[Tensor]] = {}
+    for x in written:
+        storages.setdefault(x.untyped_storage(), []).append(x)
+    for views in storages.values():
+        if len(views) > 1 and find_overlap(
+            views, [], lambda x: 1 + x.storage_offset() * x.itemsize
+        ):
+            raise ValueError(f"{caller}: two views among params and state {_REMEDY}")
+    return written[0].new_empty(0)
+
+
+# Dynamo cannot look at storages, but the tensors that it gives to a shape rule have them.
+_apart_p = primitive(
+    "apart(Tensor[] written, str caller) -> Tensor",
+    kernel=_check_apart,
+    fake=_check_apart,
+    batch=lambda size, dims, *args: (_apart_p(*args), None),
+)
