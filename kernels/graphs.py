@@ -1,18 +1,19 @@
 """Recording a GPU's work once as a CUDA graph, and the memory that such a graph is tied to."""
 
+import ctypes
 import gc
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TypeVar
+from threading import get_ident
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
-
-T = TypeVar("T")
 
 # How torch and the driver say that the host and the GPU were about to meet.
 _SYNCHRONISING = ("synchronizing CUDA operation", "stream is capturing", "between CPU and CUDA")
@@ -27,10 +28,17 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
 
-def warm_up(device: torch.device, f: Callable[..., T], *args: object) -> T:
-    """Call ``f`` on the stream that ``capture`` uses, so that it loads and allocates beforehand."""
-    with _on_capture_stream(device):
-        return f(*args)
+def warm_up(device: torch.device, f: Callable[[], object]) -> None:
+    """Call ``f`` on the stream that ``capture`` uses, so that it loads and allocates beforehand.
+
+    A wait is refused here, because the driver's refusal in a capture would spoil torch's allocator.
+    """
+    for _ in range(2):  # Compiling and tuning wait, but only once.
+        with _on_capture_stream(device), _noting_waits() as waits:
+            f()
+        if not waits:
+            return
+    raise HostSynchronisation from RuntimeError(f"The host waits for the GPU here:\n{waits[0]}")
 
 
 def capture(
@@ -42,8 +50,7 @@ def capture(
         torch.cuda.empty_cache()  # The graph has a pool of its own, and cannot free memory later.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            with _refusing_to_wait():
-                outputs = f(inputs)
+            outputs = f(inputs)
         except BaseException as error:
             with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
                 graph.capture_end()  # Its complaints would hide the cause.
@@ -62,6 +69,19 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 def allocation(x: Tensor) -> int:
     """A number that ``x`` shares with its views."""
     return x.untyped_storage().data_ptr()
+
+
+def has_address(x: Any) -> bool:
+    """Whether ``x`` is a tensor with values in one piece of memory of its own."""
+    with suppress(RuntimeError):  # A sparse tensor has none, nor has a transform's wrapper.
+        return type(x) in (Tensor, torch.nn.Parameter) and x.data_ptr() != 0
+    return False
+
+
+def host_bytes(x: Tensor) -> bytes:
+    """Its values. Unlike its version counter, they also show a write through NumPy."""
+    x = x.cpu().contiguous()
+    return ctypes.string_at(x.data_ptr(), x.nbytes)
 
 
 def lend(x: Tensor) -> Tensor:
@@ -91,15 +111,30 @@ def _on_capture_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Have torch raise before it waits. The driver's own refusal would spoil torch's allocator."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+def _noting_waits() -> Iterator[list[str]]:
+    """Gives the stack of each wait by this thread.
+
+    Torch has one switch for all threads. Set to raise, it would break a loader's copies. So it is
+    set to warn, and the other threads' warnings are dropped.
+    """
+    waits: list[str] = []
+    mode, thread, show = torch.cuda.get_sync_debug_mode(), get_ident(), warnings.showwarning
+
+    def note(message: Warning | str, *details: Any) -> None:
+        if _SYNCHRONISING[0] not in str(message):
+            show(message, *details)
+        elif get_ident() == thread:
+            waits.append("".join(traceback.format_stack(limit=12)[:-2]))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", f".*{_SYNCHRONISING[0]}")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 @contextmanager

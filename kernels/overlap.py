@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-_MOST_WORK = 100_000  # The exact question is NP-hard. Slices and transposes take a few steps.
+_MOST_WORK: Any = 100_000  # The exact question is NP-hard. Slices and transposes take a few steps.
 
 
 def find_overlap(
     written: Sequence[Tensor],
     read: Sequence[Tensor],
-    address: Callable[[Tensor], int] = Tensor.data_ptr,
+    address: Callable[[Tensor], Any] = Tensor.data_ptr,
 ) -> tuple[int, int] | None:
     """Two positions in ``[*written, *read]`` that share memory, at least one of them written."""
     tensors = [*written, *read]

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -36,6 +36,7 @@ copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy
 assert_on_device: Callable[[Tensor, str], None] = _require("_assert_async")
 plain_results = _require("_C._disabled_torch_function_impl")  # As a ``__torch_function__``.
 register_node = _require("utils._pytree.register_pytree_node")
+DispatchMode: Any = _require("utils._python_dispatch.TorchDispatchMode")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
 register_named_tuple: Callable[..., None] = _require("utils._pytree._register_namedtuple")
 
@@ -134,6 +135,8 @@ unwrap_for_grad: Callable[[Tensor, int], Tensor] = _require("_C._functorch._unwr
 # ``vmap(f, in_dims, size, randomness)`` that returns ``(out, out_dims)`` and broadcasts nothing.
 vmap_with_dims = _require("_functorch.vmap.restore_vmap")
 
+outside_transforms = _require("_C._DisableFuncTorch")  # Or they would wrap even a new tensor.
+
 _enter_grad = _require("_C._functorch._grad_increment_nesting")
 _exit_grad = _require("_C._functorch._grad_decrement_nesting")
 _allow_tracking = _require("_C._functorch.set_inplace_requires_grad_allowed")
@@ -141,6 +144,7 @@ _tracking_allowed = _require("_C._functorch.get_inplace_requires_grad_allowed")
 _is_wrapped = _require("_C._functorch.is_functorch_wrapped_tensor")
 _is_batched = _require("_C._functorch.is_batchedtensor")
 _unwrap = _require("_C._functorch.get_unwrapped")
+_batch_axis = _require("_C._functorch.maybe_get_bdim")
 _level_of = _require("_C._functorch.maybe_get_level")
 _interpreters = _require("_C._functorch.get_interpreter_stack")
 _pop_level = _require("_C._functorch.pop_dynamic_layer_stack")
@@ -202,6 +206,20 @@ def unwrapped(x: Tensor) -> Tensor:
     return list(wrappings(x))[-1]
 
 
+def batch_axes_first(x: Tensor) -> Tensor:
+    """The same with the axes of every ``vmap`` in front, the outermost's first."""
+    axes = [*range(x.ndim)]
+    while _is_wrapped(x):
+        if _is_batched(x):
+            at = _batch_axis(x)
+            axes = [at, *[axis + (axis >= at) for axis in axes]]
+        x = _unwrap(x)
+    if axes == sorted(axes):
+        return x
+    with outside_transforms():
+        return x.detach().permute(axes)
+
+
 def in_forward_mode() -> bool:
     """Whether ``jvp`` is running, or a ``dual_level`` is open."""
     return torch.autograd.forward_ad._current_level >= 0
@@ -243,6 +261,36 @@ def impl_offset() -> int:
     return offset if ctypes.c_void_p.from_address(id(x) + offset).value == x._cdata else 0
 
 
+def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation declares it writes to."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = {**dict(zip((x.name for x in declared), args, strict=False)), **kwargs}
+    return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+
+
+# The settings that choose torch's kernels. Their public names take a microsecond each to read.
+FLAGS: list[Callable[[], Any]] = [
+    *(
+        partial(_require("_C._get_fp32_precision_getter"), "cuda", op)
+        for op in ("matmul", "conv", "rnn")
+    ),
+    *(
+        _require(f"_C._get_{name}")
+        for name in (
+            "cublas_allow_bf16_reduced_precision_reduction",
+            "cublas_allow_fp16_reduced_precision_reduction",
+            "cublas_allow_fp16_accumulation",
+            "cudnn_enabled",
+            "cudnn_deterministic",
+            "deterministic_algorithms",
+            "flash_sdp_enabled",
+            "mem_efficient_sdp_enabled",
+            "math_sdp_enabled",
+            "cudnn_sdp_enabled",
+        )
+    ),
+]
+
 _global_hooks = _require("nn.modules.module._has_any_global_hook")
 
 
@@ -261,3 +309,23 @@ def untraced(f: F) -> F:
         return (disabled if "torch._dynamo" in sys.modules else f)(*args)
 
     return call  # type: ignore[return-value]
+
+
+@run_while_tracing
+def inline_checkpoint_around_a_transform() -> None:
+    """Turn the ``checkpoint`` that Dynamo has just traced into a call, if it holds a ``grad``.
+
+    On newer torch its saved-tensor hooks run while compiling, and ``grad`` refuses them.
+    """
+    output = _require("_dynamo.symbolic_convert.InstructionTranslator").current_tx().output
+    higher, refusal = torch.ops.higher_order, _require("_C._autograd._saved_tensors_hooks_disable")
+    for call in output.graph.find_nodes(
+        op="call_function", target=higher.tag_activation_checkpoint
+    ):
+        bodies = output.nn_modules[call.args[0].target].modules()
+        if any(node.target is refusal for body in bodies for node in body.graph.nodes):
+            with output.graph.inserting_before(call):
+                plain = output.graph.call_function(higher.wrap, call.args)
+            plain.meta = call.meta
+            call.replace_all_uses_with(plain)
+            output.graph.erase_node(call)

@@ -2,19 +2,31 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels import ambient, graphs
+from puremoe.kernels import ambient, backend, graphs
 from puremoe.pure import internals, tree
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import as_positions, check_callable, leaf_name, resolve
+from puremoe.transforms.rehearsal import is_rehearsing
 from puremoe.transforms.replay import Replay
 
 _MANY_GRAPHS = 16
+_FLAGS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    *internals.FLAGS,
+)
+
+
+class _Replays(dict[Hashable, Replay]):
+    made = 0  # Counting those that were replaced.
 
 
 def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> Callable[..., Tree]:
@@ -26,7 +38,8 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
     Args:
         f: A pure function of pytrees, such as a whole training step, that never waits for the GPU.
             Leaves that are not tensors are recorded with it, so a new value makes a new graph.
-            Tensors that it closes over are read where they lie at each replay.
+            Tensors that it closes over are read where they lie at each replay. If a variable, a
+            global, an attribute or a CPU tensor that it reads has changed, it is recorded anew.
         donate: The positions of the arguments to update in place. Each takes the values of the
             first part of the result that has its structure and shapes, and is returned there.
 
@@ -36,11 +49,11 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
     """
     check_callable("cuda_graph", f)
     positions = as_positions("cuda_graph", "donate", donate)
-    replays: dict[Hashable, Replay] = {}
+    replays = _Replays()
 
     def graphed(*args: Any, **kwargs: Any) -> Tree:
         donated = resolve("cuda_graph", "donate", positions, len(args))
-        if torch.compiler.is_compiling() or internals.transforms_active():
+        if torch.compiler.is_compiling() or internals.transforms_active() or is_rehearsing():
             return f(*args, **kwargs)
         leaves, structure = _flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
@@ -56,10 +69,14 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
             replay = replays.get(key)
         except TypeError:
             raise _unhashable(leaves, args, kwargs) from None
-        if replay is None:
+        if replay is None or (changed := replay.snapshot.change()):
             _check_devices(leaves, args, kwargs)
-            if len(replays) == _MANY_GRAPHS:
-                _warn(f"it has made {_MANY_GRAPHS} graphs; pass numbers that change as tensors")
+            if replays.made == _MANY_GRAPHS:
+                what = f"what changes, such as {changed}," if replay else "numbers that change"
+                _warn(f"it has made {_MANY_GRAPHS} graphs; pass {what} as tensor arguments")
+            replays.pop(key, None)
+            del replay  # The old graph's memory is free for the new one.
+            replays.made += 1
             replay = replays[key] = Replay(f, args, kwargs, donated)
         return replay(tensors)
 
@@ -85,8 +102,12 @@ def _signature(leaf: Any) -> tuple[Any, ...]:
 
 def _context(devices: set[torch.device]) -> tuple[Hashable, ...]:
     """What else decides which work a function does."""
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return *modes, ambient.autocast_state(devices), *(frame.mesh for frame in mesh.frames())
+    return (
+        *map(call, _FLAGS),
+        backend.requested(),
+        ambient.autocast_state(devices),
+        *(frame.mesh for frame in mesh.frames()),
+    )
 
 
 def _check_devices(leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

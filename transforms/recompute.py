@@ -6,6 +6,7 @@ meshes, autocast state and ``vmap`` with it.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from puremoe.transforms.arguments import (
 from puremoe.transforms.closures import pin
 from puremoe.transforms.fence import Fence
 from puremoe.transforms.reverse import pull_back
+from puremoe.transforms.witness import Witness
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -36,7 +38,9 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
         f: A pure function of pytrees, which may use collectives and keys. A tensor that is being
             differentiated or mapped must reach it as an argument. ``ValueError`` is raised if one
             would lose its gradient in a closure, if ``f`` draws from torch's global generator or
-            writes to an argument, or if a tensor that it stores somewhere is differentiated.
+            writes to an argument, or if a tensor that it stores somewhere is differentiated. If
+            the second run gives another result, the backward pass raises, or on a GPU fails a
+            device-side assertion.
 
     In forward mode, and within a transform that is itself being compiled, ``f`` is simply called.
 
@@ -51,7 +55,9 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
-        return checkpoint(lambda: f(*args, **kwargs), use_reentrant=False)
+        result = checkpoint(lambda: f(*args, **kwargs), use_reentrant=False)
+        internals.inline_checkpoint_around_a_transform()
+        return result
 
     return rematerialised
 
@@ -81,18 +87,26 @@ def _call(
         results[:] = [result]
         return outputs
 
-    outputs = _Recompute.apply(Fence(tensors, records=records), flat, *tensors)
+    dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
+    guards = _Guards(Fence(tensors, records=records), Witness(dtypes) if records else None)
+    outputs = _Recompute.apply(guards, flat, *tensors)
     result = results[0].fill(outputs)
     check_no_hidden_tensor("remat", result, template.leaves)  # It would have no gradient.
     return result
 
 
+@dataclass(frozen=True)
+class _Guards:
+    fence: Fence
+    witness: Witness | None
+
+
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(fence: Fence, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(guards: _Guards, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)
-        outputs = fence.run(f)
+        outputs = guards.fence.run(f)
         if ambient.generator_states(devices) != generators:
             raise ValueError(
                 "remat: the function draws from torch's global generator, so running it again "
@@ -103,36 +117,43 @@ class _Recompute(torch.autograd.Function):
                 "remat: the function writes to an argument, so running it again would give "
                 "another result. Use operations that are not in place."
             )
+        if guards.witness:
+            guards.witness.see(outputs)
         return tuple(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _, ctx.f, *tensors = inputs
+        guards, ctx.f, *tensors = inputs
+        ctx.witness = guards.witness
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     @internals.untraced
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        f, needs = ctx.f, ctx.needs_input_grad[2:]
+        f, witness, needs = ctx.f, ctx.witness, ctx.needs_input_grad[2:]
         wanted = [i for i, need in enumerate(needs) if need]
         used = [i for i, g in enumerate(cotangents) if g is not None]
 
         def used_outputs(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
             outputs = f(tensors)
+            if witness:
+                witness.confirm(outputs, used)
             return [outputs[i] for i in used], None
 
         def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
             return pull_back(used_outputs, tensors, wanted, seeds)[1]
 
-        # torch.func records every backward pass, so this one is rematerialised in its turn.
-        # Its fence must not record it after all, and need not: f has been through one.
+        # torch.func records every backward pass, so this one is rematerialised in its turn. It
+        # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
         grads = iter(_call(gradients, args, {}, False))
         return None, None, *(next(grads) if need else None for need in needs)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, fence: Fence, f: Flat, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(
+        info: Any, in_dims: Any, guards: _Guards, f: Flat, *tensors: Tensor
+    ) -> tuple[Any, Any]:
         # The vmap moves inside f. Torch's generated rule would map the backward pass instead,
         # and make a gradient of each shared weight for each example.
         batched = internals.vmap_with_dims(
@@ -145,4 +166,4 @@ class _Recompute(torch.autograd.Function):
             out_dims[:] = [dim if dim is None else 0 for dim in dims]
             return [y.movedim(dim, 0) if dim else y for y, dim in zip(outputs, dims, strict=True)]
 
-        return _Recompute.apply(fence, mapped, *tensors), tuple(out_dims)
+        return _Recompute.apply(guards, mapped, *tensors), tuple(out_dims)

@@ -14,8 +14,11 @@ from torch import Tensor
 from puremoe.kernels import graphs
 from puremoe.kernels.overlap import find_overlap
 from puremoe.pure import internals, tree
+from puremoe.pure.dtensors import refuse_dtensor
 from puremoe.pure.tree import Structure, Tree
 from puremoe.transforms.arguments import check_no_hidden_tensor, leaf_name, take_tensors
+from puremoe.transforms.rehearsal import rehearse
+from puremoe.transforms.snapshot import Snapshot
 
 # Copying a smaller result takes no longer than launching the copy.
 LEND_BYTES = 16 << 20
@@ -36,13 +39,17 @@ class Replay:
         self.f, self.donate, self.device = f, sorted(donate), tensors[0].device
         self.donated = [i for i, owner in enumerate(owners) if owner in donate]
         self.copied = sorted(set(range(len(tensors))) - set(self.donated))
+        for x in tensors:
+            refuse_dtensor("cuda_graph", "an argument", x)
         self._check_disjoint(tensors)
         self.inputs = [x.detach() for x in tensors]
         for i in self.copied:
             self.inputs[i] = self.inputs[i].clone()
 
-        graphs.warm_up(self.device, self._rehearse)
         try:
+            usage, self.constants = rehearse(
+                self._rehearse, self.inputs
+            )  # Kept alive for the graph.
             self.replay, outputs = graphs.capture(self.device, self._run, self.inputs)
         except graphs.HostSynchronisation as error:
             raise RuntimeError(
@@ -51,6 +58,8 @@ class Replay:
                 "an if, a boolean index, or a copy between the CPU and the GPU."
             ) from error.__cause__
         self.outputs = [_Output(y) for y in outputs]
+        on_host = [x for x in self.constants if x.device != self.device]
+        self.snapshot = Snapshot([f, *self.arguments.leaves, *on_host], usage, self.device)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tree:
         strangers = [i for i in self.donated if not graphs.is_same_view(tensors[i], self.inputs[i])]
@@ -73,10 +82,8 @@ class Replay:
         torch.autograd.graph.increment_version([tensors[i] for i in self.donated])
         return self.result.fill(next(results) if i is None else tensors[i] for i in self.homes)
 
-    def _rehearse(self) -> None:
-        """Run the function on copies, and refuse what a replay would get wrong in silence."""
-        with torch.inference_mode(False):  # Or the copies would not count the writes to them.
-            inputs = [x.clone() for x in self.inputs]
+    def _rehearse(self, inputs: list[Tensor]) -> None:
+        """Run the function, and refuse what a replay would get wrong in silence."""
         before = internals.versions(inputs)
         args, kwargs = self.arguments.fill(inputs)
         result = self.f(*args, **kwargs)

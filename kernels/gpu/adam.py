@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from puremoe.kernels.gpu import driver
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
 from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
@@ -18,7 +19,6 @@ THREADS = 64
 # 12 bytes to read for an element, they do not repay a block's start.
 SHORT_CHUNK, LONG_CHUNK = 512, 2048
 NORM_CHUNK = 8192
-PARCEL_BYTES = 32_000  # A launch's parameters may take 32,764.
 
 _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh.
 
@@ -64,8 +64,13 @@ def kernel(
 ) -> Kernel:
     types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": wide(param, state)}
     defines = [f"{key}_TYPE={C_TYPES[dtype]}" for key, dtype in types.items()]
-    defines += [f"THREADS={THREADS}", f"CHUNK={chunk}", f"PARCEL_BYTES={PARCEL_BYTES}"]
+    defines += [f"THREADS={THREADS}", f"CHUNK={chunk}", f"PARCEL_BYTES={parcel_bytes()}"]
     return Kernel("adam.cu", name, (*defines,))
+
+
+def parcel_bytes() -> int:
+    """What a launch has room for beside its other parameters."""
+    return driver.parameter_bytes() // 1000 * 1000
 
 
 def _carried(x: Tensor | None, device: torch.device) -> tuple[bytes, Tensor | None]:
@@ -78,22 +83,23 @@ def _carried(x: Tensor | None, device: torch.device) -> tuple[bytes, Tensor | No
 
 def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | None, bytes]:
     """Where ``code`` finds ``data``: in a parcel passed to it or, if too long, in memory."""
-    if len(data) <= PARCEL_BYTES:
-        return None, data.ljust(PARCEL_BYTES)
+    room = parcel_bytes()
+    if len(data) <= room:
+        return None, data.ljust(room)
     with torch.cuda.device(device):
         if not torch.cuda.is_current_stream_capturing():
             staged = torch.empty(len(data), dtype=torch.uint8, device=HOST, pin_memory=True)
             ctypes.memmove(staged.data_ptr(), data, len(data))
-            return staged.to(device, non_blocking=True), bytes(PARCEL_BYTES)
+            return staged.to(device, non_blocking=True), bytes(room)
     # A CUDA graph keeps launch parameters. Of a copy it would keep only the host's address, and
     # read whatever lay there at replay.
     memory = torch.empty(len(data), dtype=torch.uint8, device=device)
     upload = code._replace(name="upload")
-    for start in range(0, len(data), PARCEL_BYTES):
-        parcel = data[start : start + PARCEL_BYTES]
+    for start in range(0, len(data), room):
+        parcel = data[start : start + room]
         target, words = memory.data_ptr() + start, len(parcel) // 8
-        launch(upload, device, cdiv(words, 64), 64, target, words, parcel.ljust(PARCEL_BYTES))
-    return memory, bytes(PARCEL_BYTES)
+        launch(upload, device, cdiv(words, 64), 64, target, words, parcel.ljust(room))
+    return memory, bytes(room)
 
 
 def _address(x: Tensor | None) -> int:

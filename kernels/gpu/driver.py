@@ -101,6 +101,11 @@ class TensorMap:
             c_uint64.from_address(self.address + 8).value &= ~(1 << 21)
 
 
+def parameter_bytes() -> int:
+    """The most that a launch's parameters may take. CUDA 12.1, or driver r530, raised it."""
+    return 32_764 if _version() >= 12010 else 4096
+
+
 @cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from puremoe.kernels.overlap import find_overlap, may_overlap_itself
 from puremoe.pure.optim.groups import Leaves
-from puremoe.pure.primitive import primitive
+from puremoe.pure.primitive import Operation, primitive
 
 _REMEDY = (
     "share memory, so they cannot be donated. Keep a tied weight in the tree once, clone one of "
@@ -62,7 +62,7 @@ def _check_apart(written: list[Tensor], caller: str) -> Tensor:
 
 
 # Dynamo cannot look at storages, but the tensors that it gives to a shape rule have them.
-_apart_p = primitive(
+_apart_p: Operation = primitive(
     "apart(Tensor[] written, str caller) -> Tensor",
     kernel=_check_apart,
     fake=_check_apart,

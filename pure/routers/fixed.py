@@ -101,7 +101,9 @@ class Replay:
         experts = _for_each_token("Replay", "recorded", ids, logits).long()
         known = experts.clamp(0, count - 1)  # ``plan`` rejects the others, unless they are dropped.
         options = {"score": self.score, "normalize": self.normalize, "scale": self.scale}
-        given = {name: value for name, value in options.items() if value is not None}
+        given: dict[str, Any] = {
+            name: value for name, value in options.items() if value is not None
+        }
         scoring = replace(_scoring_of(in_place_of), **given)
         routing = scoring.route(logits, known, mask)
         if not isinstance(recorded, Routing):

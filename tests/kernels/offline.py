@@ -8,7 +8,17 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import binaries, experts, layer, matmul, nvrtc, permute, routing, runner
+from puremoe.kernels.gpu import (
+    binaries,
+    experts,
+    layer,
+    matmul,
+    nvrtc,
+    permute,
+    routing,
+    runner,
+    sketch,
+)
 from puremoe.kernels.gpu.launch import Kernel
 from puremoe.kernels.gpu.program import Buffer, Card
 
@@ -68,6 +78,7 @@ def per_example(tokens):
 
 def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
+    sketch.is_near(x, sketch.sketch(x), 0.1)
     permute.gather(x, None, indices, indices[:, 0])
     permute.row_dot(x, x, indices, indices[:, 0])
     permute.expert_sums(x, x[:, :1], indices, indices[:, 0], indices[:, 0], 0)

@@ -76,7 +76,7 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     )
     errors = {}
     for setting in "ieee", "tf32":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        matmul.fp32_precision = setting
         product = pm.grouped_matmul(rows, weight, [300])
         (errors[setting],) = relative_errors([product], [rows.double() @ weight[0].double().T])
     assert errors["ieee"] < 1e-6 and 1e-5 < errors["tf32"] < 2e-3
@@ -212,8 +212,8 @@ def test_offsets_are_the_running_sum(groups):
     assert torch.equal(starts.long(), torch.nn.functional.pad(sizes.cumsum(-1), (1, 0)))
 
 
-def test_tf32_rounds_as_cublas_does(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_rounds_as_cublas_does(matmul):
+    matmul.fp32_precision = "tf32"
     rows, weight = torch.randn(1024, 512, device="cuda"), torch.randn(1, 512, 512, device="cuda")
     seed = torch.randn(1024, 512)
     products = lambda *a: pm.grouped_matmul(*a, [1024]), lambda rows, weight: rows @ weight[0].T

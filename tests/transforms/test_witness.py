@@ -1,0 +1,108 @@
+"""`remat` notices when its second run is not its first."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.func import grad, jacrev, vmap
+
+import puremoe as pm
+from puremoe.kernels import backend
+from tests import matrix
+
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+SCALE = 2.0
+
+TRANSFORMS = {
+    "backward": lambda f: lambda x: matrix.through_backward(lambda x, _: f(x), x, ()),
+    "grad": grad,
+    "value_and_grad": pm.value_and_grad,
+    "jacrev": jacrev,
+    "second order": lambda f: grad(lambda x: grad(f)(x).sum()),
+    "vmap of grad": lambda f: vmap(vmap(grad(f), 1), 2),
+    "grad of vmap": lambda f: grad(lambda x: vmap(f, 1)(x).sum()),
+}
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("kind", ["dict", "attribute", "global", "tensor", "generator", "iterator"])
+def test_a_change_between_the_runs_is_refused(kind, transform, monkeypatch):
+    table, box, tensor = {"s": 2.0}, SimpleNamespace(s=2.0), torch.tensor(2.0)
+    array, generator, numbers = tensor.numpy(), random.Random(0), iter(range(2, 99))
+    read = {
+        "dict": lambda: table["s"],
+        "attribute": lambda: box.s,
+        "global": lambda: SCALE,
+        "tensor": lambda: tensor.clone(),
+        "generator": generator.random,
+        "iterator": lambda: next(numbers),
+    }[kind]
+    block = pm.remat(lambda x: x * x * read())
+
+    def twice(x):
+        y = block(x)
+        table["s"] = box.s = 3.0
+        monkeypatch.setitem(globals(), "SCALE", 3.0)
+        array.fill(3)
+        return block(y).sum()
+
+    x = torch.rand(2, 3, 4)
+    with pytest.raises(ValueError, match="second run gave another result"):
+        TRANSFORMS[transform](twice)(x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [1, 5, 1024, 1025, 200_003])
+def test_a_sketch_tells_rounding_from_a_change(size, dtype, device):
+    kernels, eps = backend.load("sketch", device), torch.finfo(dtype).eps
+    x = (1 + torch.rand(size, device=device)).to(dtype) * 100
+    x[1::7], x[2::11] = torch.inf, torch.nan
+    before = kernels.sketch(x)
+    assert before.numel() <= max(1024, size / 127)
+    assert kernels.is_near(x, before, 0.0)
+    assert kernels.is_near(x * (1 + eps), before, 3 * eps)
+    spike = x.clone()
+    spike[-1 if x[-1].isfinite() else 0] = -60_000
+    for changed in x * 1.1, -x, spike, *[x.flip(0), x.roll(1024)] * (size > 1024):
+        assert not kernels.is_near(changed, before, 0.03)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64], ids=str)
+def test_runs_that_differ_by_rounding_pass(dtype, device):
+    x = torch.randn(64, 3000, device=device).to(dtype).requires_grad_()
+    orders = iter([torch.randperm(64, device=device) for _ in range(2)])
+    y = pm.remat(lambda x: x[next(orders)].view(4, 16, -1).sum(1).sum(0))(x)
+    y.backward(torch.ones_like(y))
+    assert (x.grad == 1).all()
+
+
+def test_a_result_of_another_shape_is_refused():
+    lengths, x = iter([2, 1]), torch.ones(3, requires_grad=True)
+    with pytest.raises(ValueError, match="second run"):
+        pm.remat(lambda x: x[: next(lengths)])(x).sum().backward()
+
+
+@pytest.mark.gpu
+def test_the_host_does_not_wait():
+    x, gradient = torch.randn(5000, device="cuda"), grad(lambda x: pm.remat(torch.sin)(x).sum())
+    gradient(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = gradient(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(actual, x.cos())
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("gradient", [grad, lambda f: lambda x: pm.value_and_grad(f)(x)[1]])
+def test_a_gradient_compiles_inside_remat(gradient, depth):
+    f, x = gradient(lambda x: x.sin().sum()), torch.randn(3, requires_grad=True)
+    for _ in range(depth):
+        f = pm.remat(f)
+    y = matrix.compiled(f)(x)
+    torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (x.cos(), -x.sin()))
+    torch.testing.assert_close(grad(pm.remat(torch.sum))(x), torch.ones(3))
