@@ -70,7 +70,7 @@ def test_large_tiles_are_right_and_repeat(tokens, dim, hidden, dtype, tolerance)
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
 
 
-def test_float32_follows_the_tf32_setting(monkeypatch):
+def test_float32_follows_the_tf32_setting(matmul):
     rows, weight = (
         randn(*s, device="cuda", dtype=torch.float32) for s in [(300, 256), (1, 64, 256)]
     )
