@@ -30,9 +30,13 @@ def double(x: Tensor) -> Tensor:
     return (x if widest(x.device) == torch.float64 else x.cpu()).double()
 
 
+def is_autocasting(device: torch.device) -> bool:
+    kind = device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
 def autocast(x: Tensor) -> Tensor:
     """``x`` as ``torch.autocast`` would pass it to a matrix product."""
-    kind = x.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype not in FLOATS[1:]:
+    if not is_autocasting(x.device) or x.dtype not in FLOATS[1:]:
         return x
-    return cast(x, torch.get_autocast_dtype(kind))
+    return cast(x, torch.get_autocast_dtype(x.device.type))

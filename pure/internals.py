@@ -207,17 +207,14 @@ def unwrapped(x: Tensor) -> Tensor:
 
 
 def batch_axes_first(x: Tensor) -> Tensor:
-    """The same with the axes of every ``vmap`` in front, the outermost's first."""
+    """The same with each ``vmap``'s axis in front, outermost first; for ``outside_transforms``."""
     axes = [*range(x.ndim)]
     while _is_wrapped(x):
         if _is_batched(x):
             at = _batch_axis(x)
             axes = [at, *[axis + (axis >= at) for axis in axes]]
         x = _unwrap(x)
-    if axes == sorted(axes):
-        return x
-    with outside_transforms():
-        return x.detach().permute(axes)
+    return x if axes == sorted(axes) else x.permute(axes)
 
 
 def in_forward_mode() -> bool:

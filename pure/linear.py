@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import dense
-from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.precision import cast, is_autocasting, wide
 from puremoe.pure.primitive import Operation, batch_at, primitive
 
 
@@ -33,10 +33,18 @@ def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor
 
 def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
     g = cast(g, dense.common_dtype(x, weight))
+    # The primitive costs the host more, and is needed only to keep autocast out.
+    product = linear_p if is_autocasting(g.device) else _matmul
     return [
-        dense.input_gradient(linear_p, g, weight, x.dtype) if needs[0] else None,
-        dense.weight_gradient(linear_p, g, x, weight.ndim - 2, weight.dtype) if needs[1] else None,
+        dense.input_gradient(product, g, weight, x.dtype) if needs[0] else None,
+        dense.weight_gradient(product, g, x, weight.ndim - 2, weight.dtype) if needs[1] else None,
     ]
+
+
+def _matmul(x: Tensor, weight: Tensor, _: torch.dtype) -> Tensor:
+    if x.ndim == weight.ndim:
+        return x @ weight.mT
+    return (x.flatten(weight.ndim - 2, -2) @ weight.mT).view(*x.shape[:-1], weight.shape[-2])
 
 
 def _jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -27,7 +27,8 @@ def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
     device, members = table.inputs[0][0].device, prod(table.batch)
     read = sum([column[0].itemsize for column in table.inputs if column])
     chunk = SHORT_CHUNK if read >= 12 else LONG_CHUNK
-    code = kernel("update", chunk, *dtypes(table.inputs))
+    slots = sum([bool(column) << i for i, column in enumerate(table.inputs[2:])])
+    code = kernel("update", chunk, *dtypes(table.inputs), slots)
     options = scalars.hyper.shape[-1], *rule[1:]
     hyper, squares = _carried(scalars.hyper, device), _carried(scalars.squares, device)
 
@@ -60,11 +61,17 @@ def sum_squares(table: Table) -> Tensor:
 
 @cache
 def kernel(
-    name: str, chunk: int, grad: torch.dtype, param: torch.dtype, state: torch.dtype
+    name: str, chunk: int, grad: torch.dtype, param: torch.dtype, state: torch.dtype, slots: int = 0
 ) -> Kernel:
+    """``slots`` has a bit for each of the two moments and the residual that is kept."""
     types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": wide(param, state)}
     defines = [f"{key}_TYPE={C_TYPES[dtype]}" for key, dtype in types.items()]
-    defines += [f"THREADS={THREADS}", f"CHUNK={chunk}", f"PARCEL_BYTES={parcel_bytes()}"]
+    defines += [
+        f"THREADS={THREADS}",
+        f"CHUNK={chunk}",
+        f"SLOTS={slots}",
+        f"PARCEL_BYTES={parcel_bytes()}",
+    ]
     return Kernel("adam.cu", name, (*defines,))
 
 

@@ -2,7 +2,6 @@
 
 import struct
 
-import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
@@ -11,33 +10,36 @@ from puremoe.kernels.gpu.runner import program
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.sketch import length
 
-_THREADS = 128  # As in ``sketch.cu``.
+_COLUMNS = 256  # As in ``sketch.cu``, which also says what follows the sums.
 
 
 def sketch(x: Tensor) -> Tensor:
     return _sketch(x.contiguous())
 
 
-def is_near(x: Tensor, before: Tensor, tolerance: float) -> Tensor:
-    return _is_near(x.contiguous(), before, tolerance=tolerance)
+def compare(x: Tensor, before: Tensor, tolerance: float) -> None:
+    """The kernel asserts by itself, which saves a launch."""
+    _compare(x.contiguous(), before, tolerance=tolerance)
 
 
 @program
 def _sketch(p: Program, x: Buffer) -> Buffer:
-    sums = p.empty((length(x.size),), wide(x.dtype))
-    p.cuda(_kernel("sketch", x), cdiv(sums.size, _THREADS), _THREADS, x, x.size, sums, sums.size)
+    sums = p.empty((_blocks(x) * (_COLUMNS + 2) + 1,), wide(x.dtype))
+    _launch(p, "sketch", x, sums)
     return sums
 
 
 @program
-def _is_near(p: Program, x: Buffer, before: Buffer, tolerance: float) -> Buffer:
-    blocks = cdiv(before.size, _THREADS)
-    squares, answer = p.empty((blocks, 2), torch.float64), p.empty((), torch.bool)
-    p.cuda(_kernel("sketch_distance", x), blocks, _THREADS, x, x.size, before, before.size, squares)
+def _compare(p: Program, x: Buffer, before: Buffer, tolerance: float) -> list[Buffer]:
     (bits,) = struct.unpack("q", struct.pack("d", tolerance))  # A program's words are integers.
-    p.cuda(_kernel("sketch_verdict", x), 1, _THREADS, squares, blocks, bits, answer)
-    return answer
+    _launch(p, "compare_with_sketch", x, before, bits)
+    return []
 
 
-def _kernel(name: str, x: Buffer) -> Kernel:
-    return Kernel("sketch.cu", name, (f"VALUE={C_TYPES[x.dtype]}",))
+def _blocks(x: Buffer) -> int:
+    return cdiv(length(x.size), _COLUMNS)
+
+
+def _launch(p: Program, name: str, x: Buffer, *args: Buffer | int) -> None:
+    kernel = Kernel("sketch.cu", name, (f"VALUE={C_TYPES[x.dtype]}",))
+    p.cuda(kernel, _blocks(x), _COLUMNS, x, x.size, *args)

@@ -20,14 +20,14 @@ def length(size: int) -> int:
 
 
 def sketch(x: Tensor) -> Tensor:
-    width, flat = length(x.numel()), x.reshape(-1)
+    width, flat = length(x.numel()), x.detach().reshape(-1)
     sums = _sums(flat, width)
     if not x.is_cpu or not sums.sum().isfinite():  # Looking is free there, and saves a pass.
         sums = _sums(flat.nan_to_num(0, 0, 0), width)
     return sums
 
 
-def is_near(x: Tensor, before: Tensor, tolerance: float) -> Tensor:
+def compare(x: Tensor, before: Tensor, tolerance: float) -> Tensor:
     """Whether ``x`` is within ``tolerance``, relative and in norm, of what gave ``before``."""
     scale = before.abs().amax().clamp(min=torch.finfo(before.dtype).tiny)  # Squares may overflow.
     return ~(((sketch(x) - before) / scale).norm() > tolerance * (before / scale).norm())

@@ -78,7 +78,7 @@ def per_example(tokens):
 
 def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
-    sketch.is_near(x, sketch.sketch(x), 0.1)
+    sketch.compare(x, sketch.sketch(x), 0.1)
     permute.gather(x, None, indices, indices[:, 0])
     permute.row_dot(x, x, indices, indices[:, 0])
     permute.expert_sums(x, x[:, :1], indices, indices[:, 0], indices[:, 0], 0)

@@ -25,6 +25,8 @@ def layer(tokens, dim, hidden, dtype, **options):
     grads, _ = grad(loss, (0, 1))(params, x)
     vmap(grad(loss), (None, 0))(params, x)
     vmap(grad(lambda *args: loss(*args, partly_dropped), (0, 1)), (None, 0))(params, x)
+    grad(lambda x: pm.remat(torch.sin)(x).sum())(x)
+    grad(lambda x: pm.remat(lambda x: x.flatten()[1:])(x).sum())(x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))
     optimizer = pm.adamw(1e-3, state_dtype=dtype)

@@ -59,7 +59,7 @@ def test_any_driver_takes_a_long_table(room):
 @pytest.mark.parametrize("dtypes", VARIANTS, ids=str)
 def test_the_kernels_compile(capability, dtypes, monkeypatch):
     monkeypatch.setattr(driver, "parameter_bytes", lambda: 32_764)
-    kernel = adam.kernel.__wrapped__("update", adam.SHORT_CHUNK, *dtypes)
+    kernel = adam.kernel.__wrapped__("update", adam.SHORT_CHUNK, *dtypes, slots=7)
     code = nvrtc.cubin(kernel.file, kernel.defines, capability)
     assert all(f".text.{name}".encode() in code for name in ("update", "sum_squares", "upload"))
 

@@ -1,5 +1,6 @@
 """What only a GPU shows: the tuned tiles, repeatable bits, no synchronisation, 64-bit offsets."""
 
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -180,9 +181,12 @@ logits = torch.randn(5, 4, device="cuda")
 pm.Replay(pm.TopK(2, scale=2.0)(logits))(logits)
 """
 REMAT = """
-scale, x = [2.0], torch.ones(3, device="cuda", requires_grad=True)
+scale, x = [2.0], torch.ones(10**6, device="cuda", requires_grad=True)
 y = pm.remat(lambda x: x * scale[0])(x)
-scale[0] = 3.0
+y.sum().backward(retain_graph=True)
+torch.cuda.synchronize()
+print("The first passes.")
+scale[0] = 2.001
 y.sum().backward()
 """
 ASSERTIONS = {
@@ -192,7 +196,7 @@ ASSERTIONS = {
     "sizes too large": (SIZES.format(sizes=[9, 9]), "sum to more than the rows"),
     "size that wraps": (SIZES.format(sizes=[-(2**32), 3]), "sizes that are negative"),
     "other scoring": (SCORING, "recorded weights do not follow"),
-    "second run": (REMAT, "second run"),
+    "second run": (REMAT, "The first passes.*second run"),
 }
 
 
@@ -201,7 +205,7 @@ def test_a_fault_on_the_device_fails_an_assertion(fault):
     code, message = ASSERTIONS[fault]  # It ends a process's use of the GPU.
     code = f"import torch, puremoe as pm{code}torch.cuda.synchronize()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode and message in result.stdout + result.stderr, result.stderr
+    assert result.returncode and re.search(message, result.stdout + result.stderr, re.DOTALL)
     assert "device-side assert" in result.stderr
 
 

@@ -60,13 +60,16 @@ def test_a_sketch_tells_rounding_from_a_change(size, dtype, device):
     x = (1 + torch.rand(size, device=device)).to(dtype) * 100
     x[1::7], x[2::11] = torch.inf, torch.nan
     before = kernels.sketch(x)
-    assert before.numel() <= max(1024, size / 127)
-    assert kernels.is_near(x, before, 0.0)
-    assert kernels.is_near(x * (1 + eps), before, 3 * eps)
+    assert before.numel() <= 1100 + size / 120
+
+    def distance(y):
+        return (kernels.sketch(y) - before).norm() / before.norm()
+
+    assert distance(torch.cat([x[:1], x])[1:]) == 0 and distance(x * (1 + eps)) < 3 * eps
     spike = x.clone()
     spike[-1 if x[-1].isfinite() else 0] = -60_000
     for changed in x * 1.1, -x, spike, *[x.flip(0), x.roll(1024)] * (size > 1024):
-        assert not kernels.is_near(changed, before, 0.03)
+        assert distance(changed) > 0.03
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64], ids=str)

@@ -93,7 +93,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
   const Chunk chunk = locate(work, blockIdx.x, CHUNK);
-  const Step<Real> step(recipe, chunk, IS_HALF<State>);
+  Step<Real> step(recipe, chunk, IS_HALF<State>);
+  // As constants, these leave the loop nothing to test.
+  step.has_mu = SLOTS & 1, step.has_nu = SLOTS & 2, step.has_residual = SLOTS & 4;
   const Operands operands(chunk);
   const int packed = operands.aligned() ? chunk.size / WIDTH * WIDTH : 0;
 #pragma unroll 1

@@ -116,7 +116,8 @@ template <class Real> struct Step {
     // A residual that does not round back to its parameter is from before someone else wrote that.
     if (has_residual) p = round(p + residual) == p ? p + residual : p;
     g *= grad_scale;
-    if (l2) g += l2 * finite_part(p);
+    const Values decays = finite_part(p);
+    if (l2) g += l2 * decays;
     Values direction = g;
     if (has_nu) {
       m = mad(b1, m, a1 * g);
@@ -126,7 +127,7 @@ template <class Real> struct Step {
     } else if (has_mu) {
       direction = m = b1 * m + g;
     }
-    p -= mad(rate, direction, shrink * finite_part(p));
+    p -= mad(rate, direction, shrink * decays);
     if (has_residual) residual = finite_part(p - round(p));
   }
 };

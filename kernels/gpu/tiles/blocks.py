@@ -59,8 +59,9 @@ def multiply_add(a: tensor, b: tensor, total: tensor, PRECISION: constexpr) -> t
 
 @triton.jit
 def _round_to_tf32(x: tensor) -> tensor:
-    """Tensor cores ignore the last 13 bits, which would shrink every product."""
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    """Tensor cores ignore the last 13 bits, which would shrink every product. This adds half."""
+    power_of_two = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    return x + power_of_two * 2**-11
 
 
 @triton.jit
