@@ -2,9 +2,23 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from puremoe.pure import internals
+
+
+def _functions(names: str) -> list[Any]:
+    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor)]
+    return [f for f in found if callable(f)]
+
+
+_PRODUCTS = _functions("mul __mul__ __rmul__")
+_SUMS = _functions("add __add__ __radd__ sub __sub__ stack lerp")
+_CONVERSIONS = _functions(
+    "div __truediv__ neg __neg__ mean sum clamp nan_to_num clone detach contiguous "
+    "to cpu cuda double float half bfloat16"
+)
 
 
 class Frozen(Tensor):
@@ -14,10 +28,24 @@ class Frozen(Tensor):
     ``vmap``, collectives, clipping and accumulation. A tensor's type alone would not.
     """
 
-    __torch_function__ = internals.plain_results  # Or ``p - lr * g`` would be frozen too.
+    @classmethod
+    def __torch_function__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.as_plain_tensors():
+            result = f(*args, **kwargs or {})
+        return mark_frozen(result) if _stays_frozen(f, args) else result
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return mark_frozen(self.clone())
+        return self.clone()  # type: ignore[return-value]
+
+
+def _stays_frozen(f: Any, args: Any) -> bool:
+    """What is scaled, cast or added up by hand does. ``p - lr * g`` does not."""
+    if f in _PRODUCTS:
+        return True
+    if f in _SUMS:
+        terms = args[0] if f is torch.stack else args
+        return all(isinstance(x, Frozen) for x in terms if isinstance(x, Tensor))
+    return f in _CONVERSIONS and len(args) > 0 and isinstance(args[0], Frozen)
 
 
 def mark_frozen(x: Any) -> Any:

@@ -34,7 +34,7 @@ keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
 assert_on_device: Callable[[Tensor, str], None] = _require("_assert_async")
-plain_results = _require("_C._disabled_torch_function_impl")  # As a ``__torch_function__``.
+as_plain_tensors = _require("_C.DisableTorchFunctionSubclass")
 register_node = _require("utils._pytree.register_pytree_node")
 DispatchMode: Any = _require("utils._python_dispatch.TorchDispatchMode")
 TORCH_NODES: dict[type, Any] = _require("utils._pytree.SUPPORTED_NODES")
@@ -265,6 +265,8 @@ def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
 
 
+matmul_precision = partial(_require("_C._get_fp32_precision_getter"), "cuda", "matmul")
+
 # The settings that choose torch's kernels. Their public names take a microsecond each to read.
 FLAGS: list[Callable[[], Any]] = [
     *(
@@ -287,6 +289,12 @@ FLAGS: list[Callable[[], Any]] = [
         )
     ),
 ]
+
+
+def is_machinery(x: object) -> bool:
+    """Whether ``x`` is of one of torch's private classes, such as the compiler's, and no module."""
+    return str(type(x).__module__).startswith("torch._") and not isinstance(x, torch.nn.Module)
+
 
 _global_hooks = _require("nn.modules.module._has_any_global_hook")
 

@@ -99,7 +99,10 @@ def _without_empty(
     function reads. If no example counts, at least the arguments are shielded from it.
     """
     counts = torch.stack([*shares]).any()
-    shielded = [x.where(counts, x.detach()) if _may_get_gradient(x) else x for x in batch.leaves]
+    shielded = [
+        x.where(counts.to(x.device), x.detach()) if _may_get_gradient(x) else x
+        for x in batch.leaves
+    ]
     batch, stand_ins, start = batch._replace(leaves=shielded), {}, 0
     for size, share in zip(sizes, shares, strict=True):
         if size not in stand_ins:

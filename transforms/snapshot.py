@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from operator import call, is_
 from threading import local
 from types import (
@@ -24,21 +24,23 @@ from types import (
     ModuleType,
 )
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from puremoe.kernels import graphs
+from puremoe.pure import internals
 from puremoe.pure.optim.shortcut import Recent
 from puremoe.transforms.usage import EVERY, Usage, is_library, names_in
 
 Read = Callable[[], Any]
 
 _VALUES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic)
-# These never change, and hold nothing but their parts.
+# Only the garbage collector lists the parts of all these.
 _WRAPPERS = tuple, frozenset, MethodType, BuiltinMethodType, MappingProxyType
-_DESCRIPTORS = property, staticmethod, classmethod
+_DECORATED = property, staticmethod, classmethod, type(cache(len))
 
 
 class Snapshot:
@@ -151,11 +153,13 @@ class _Search:
                 self._bind(x, i, partial(x.__getitem__, i), f"{name}[{i}]", names)
         elif isinstance(x, ContextVar):
             self._bind(x, None, partial(x.get, None), name, names)
+        elif isinstance(x, ref):
+            self.pending.append((x(), name, names))
         elif isinstance(x, FunctionType):
             self._open_function(x, name)
         elif isinstance(x, partial):
             self.pending += [(y, name, names) for y in (x.func, x.args, x.keywords)]
-        elif isinstance(x, _WRAPPERS + _DESCRIPTORS):
+        elif isinstance(x, _WRAPPERS + _DECORATED):
             self.pending += [(y, name, names) for y in gc.get_referents(x)]
 
     def _open_tensor(self, x: Tensor, name: str, names: frozenset[str]) -> None:
@@ -188,9 +192,8 @@ class _Search:
         if is_module and is_library(x.__name__):
             names = names - {EVERY}
         if isinstance(own, dict):
-            if (
-                not is_module
-            ):  # A new attribute may hide the class's, or be asked for by ``hasattr``.
+            # A new attribute may hide the class's, or take the place of ``getattr``'s default.
+            if not is_module or EVERY in names:
                 self._watch(own, own.__len__, f"the attributes of {name}")
             for key in [*own] if EVERY in names else names & own.keys():
                 self._bind(x, key, partial(getattr, x, key), f"{name}.{key}", names)
@@ -214,7 +217,4 @@ def _slots(x: Any) -> list[str]:
 
 def _is_a_cache(x: Any) -> bool:
     """What an optimizer, a graph or the compiler keeps between calls changes no result."""
-    is_private = str(type(x).__module__).startswith("torch._") and not isinstance(
-        x, torch.nn.Module
-    )
-    return isinstance(x, (Recent, Snapshot)) or is_private
+    return isinstance(x, (Recent, Snapshot)) or internals.is_machinery(x)

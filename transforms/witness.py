@@ -24,7 +24,7 @@ class Witness:
     """Keeps a sketch of each result. ``dtypes`` are those that the function may compute in."""
 
     def __init__(self, dtypes: Iterable[Any]) -> None:
-        self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in dtypes])
+        self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.seen: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
 
     def see(self, outputs: Sequence[Tensor]) -> None:
@@ -44,10 +44,17 @@ class Witness:
                 if y.shape != shape or y.dtype != dtype:
                     raise ValueError(_DIFFERS)
                 if before is not None and (real := _real_values(y)) is not None:
-                    tolerance = max(self.tolerance, _TOLERANCES[real.dtype])
+                    tolerance = max(
+                        self.tolerance, _TOLERANCES[real.dtype], _TOLERANCES.get(_tf32(), 0)
+                    )
                     is_near = backend.load("sketch", y.device).compare(real, before, tolerance)
                     if is_near is not None:
                         require(is_near, _DIFFERS)
+
+
+def _tf32() -> Any:
+    """A dtype that rounds as TF32 does, if that is on. It may be for only one of the runs."""
+    return torch.float16 if internals.matmul_precision() == "tf32" else None
 
 
 def _real_values(y: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig
 from puremoe.pure.gates import CosineGate, LinearGate
 from puremoe.pure.optim.state import OptimizerState
-from puremoe.pure.parallel.renumbered import ignores_numbers, marked
+from puremoe.pure.parallel.renumbered import ignores_numbers, is_layer, mark
 from puremoe.pure.sharding.mesh import frames, group_of
 from puremoe.pure.sharding.ragged import ragged_all_to_all
 from puremoe.pure.sharding.specs import P, leaf_specs
@@ -103,8 +103,8 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
     )
     result = tree.unflatten(structure, [_move(*row) for row in rows])
     for one, layer in zip(orders, tree.flatten_up_to(prefix, result), strict=True):
-        if one is not None and isinstance(layer, dict):
-            layer["router"] = marked(layer["router"])
+        if one is not None and is_layer(layer):
+            mark(layer)
     return result
 
 
@@ -139,7 +139,7 @@ def _per_expert(layer: Tree, order: Tensor | None, gate_rows: tuple[str, ...]) -
     paths = tree.flatten(layer)[1].paths()
     if order is None or isinstance(layer, Tensor):
         return [order is not None] * len(paths)
-    if not isinstance(layer, dict) or not {"router", "experts"} <= layer.keys():
+    if not is_layer(layer):
         raise _check.fail(
             'an order must stand for a tensor, or for a dict with "router" and "experts". For a '
             "model, pass a tree of orders that has None for all but its layers."

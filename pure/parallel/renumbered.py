@@ -8,20 +8,32 @@ and match it with a plain dict.
 from collections import defaultdict
 from typing import Any, NoReturn
 
+from puremoe.pure import tree
 from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
 from puremoe.pure.routers.top_k import TopK
+from puremoe.pure.tree import Tree
 
 
 def renumbered() -> NoReturn:
     raise KeyError("the gate has no such parameter")
 
 
-def marked(gate: dict[str, Any]) -> dict[str, Any]:
-    return defaultdict(renumbered, gate)
+def mark(layer: dict[str, Any]) -> None:
+    layer["router"] = defaultdict(renumbered, layer["router"])
 
 
 def is_marked(node: Any) -> bool:
     return isinstance(node, defaultdict) and node.default_factory is renumbered
+
+
+def layers(x: Tree) -> dict[str, dict[str, Any]]:
+    """The layers' parameters within ``x``, by their paths."""
+    pairs = zip(tree.paths(x, "", is_leaf=is_layer), tree.leaves(x, is_leaf=is_layer), strict=True)
+    return {name: node for name, node in pairs if is_layer(node)}
+
+
+def is_layer(node: Any) -> bool:
+    return isinstance(node, dict) and {"router", "experts"} <= node.keys()
 
 
 def ignores_numbers(router: Any) -> bool:

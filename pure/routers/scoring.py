@@ -11,7 +11,8 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routing import Routing, masked
+from puremoe.pure.routing import Routing, each_field, masked
+from puremoe.pure.severed import guarded, is_severing
 
 SCORES = "softmax", "softmax_after", "sigmoid"
 
@@ -97,4 +98,5 @@ class Scoring:
         if mask is not None:
             kept = kept & mask[..., None]
         real = kept[..., 0].clone()  # A router built on this one may drop choices in place.
-        return Routing(experts, masked(weights, mask), kept, logits, probs, real, logits)
+        routing = Routing(experts, masked(weights, mask), kept, logits, probs, real, logits)
+        return each_field(guarded, routing) if is_severing() else routing

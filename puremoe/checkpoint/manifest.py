@@ -4,7 +4,7 @@ It is JSON: ``{"format", "version", "checksum", "contents"}``. The contents are 
 safetensors file's size by its path, and ``leaves``, each leaf by its name. A leaf is either
 ``{"value"}``, with a ``"type"`` if JSON lacks it, or ``{"dtype", "shape", "pieces"}``. The pieces
 are a grid of blocks that fills the tensor, each ``{"file", "key", "start", "shape", "checksum"}``.
-Checksums are CRC-32.
+Checksums are CRC-32. If ``move_experts`` has renumbered any layers, ``renumbered`` names them.
 """
 
 import json
@@ -77,6 +77,8 @@ def _checksum(contents: Any) -> int:
 def _check_contents(check: Checker, contents: Any) -> None:
     """A checksum shows that nothing has changed, but not that its writer was right."""
     _check_fields(check, "contents", contents, files=dict, leaves=dict)
+    if "renumbered" in contents:
+        _check_fields(check, "contents", contents, renumbered=list)
     for file, size in contents["files"].items():
         check.count(f"the size of {file!r:.80}", size, least=0)
         if Path(file).anchor or ".." in Path(file).parts:

@@ -15,6 +15,7 @@ from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import ARRAYS, Block, Leaf, Share, window
 from puremoe.checkpoint.ties import ties
 from puremoe.pure import tree
+from puremoe.pure.parallel.renumbered import layers, mark
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
 
@@ -61,7 +62,11 @@ def load(
     for tie in tied:
         if tie.leaf not in apart:
             loaded[tie.leaf] = tie.applied(loaded)
-    return tree.unflatten(structure, _as_kinds_of(originals, loaded))
+    result = tree.unflatten(structure, _as_kinds_of(originals, loaded))
+    for name, layer in layers(result).items() if snapshot.renumbered else ():
+        if name in snapshot.renumbered:
+            mark(layer)
+    return result
 
 
 def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
@@ -127,13 +132,14 @@ class _Snapshot(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder, self.leaves, self.opened = folder, Json(), dict[str, Any]()
+        self.renumbered: list[str] = []
 
     def take(self, leaves: list[Leaf]) -> list[str] | None:
         """Open what ``leaves`` need, and name all the files; ``None`` if a save came between."""
         self.close()
         self.opened.clear()
         contents = self._manifest()
-        self.leaves = contents["leaves"]
+        self.leaves, self.renumbered = contents["leaves"], contents.get("renumbered", [])
         _compare(self.folder, leaves, self.leaves)
         needed = {p["file"] for x in leaves for p, _ in _overlaps(x, self.leaves[x.name])}
         try:

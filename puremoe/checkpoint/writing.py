@@ -15,6 +15,7 @@ from puremoe.checkpoint import disk, manifest, values
 from puremoe.checkpoint.documents import MIB
 from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import Leaf, Share, window
+from puremoe.pure.parallel.renumbered import is_marked, layers
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
 
@@ -47,6 +48,8 @@ def save(
         file = f"{shards}/rank-{share.rank}.safetensors"
         reports = share.together(lambda: _write(folder, file, leaves, check_replicated))
         contents = _merge(reports, check_replicated)
+        if moved := [name for name, layer in layers(tree).items() if is_marked(layer["router"])]:
+            contents["renumbered"] = moved
         share.together(lambda: _commit(folder, shards, contents, stack) if leads else None)
 
 

@@ -156,6 +156,10 @@ def test_a_reentrant_checkpoint_cannot_lose_the_routers_gradient():
         with pytest.raises(ValueError, match="reentrant checkpoint"):
             (y.sum() + loss(routing)).backward()
 
+    _, routing = checkpoint(lambda x: (x + 1, pm.TopK(2)(x)), x, use_reentrant=True)
+    with pytest.raises(ValueError, match="reentrant checkpoint"):
+        pm.z_loss(routing).backward()
+
     params["router"]["weight"].grad = None
     y, _, returned = checkpoint(layer, x, use_reentrant=True)
     (y.sum() + returned).backward()
@@ -209,14 +213,21 @@ def test_replay_takes_another_scoring_when_told_and_a_recording_in_16_bits():
     )
 
 
-def test_renumbered_experts_refuse_a_router_that_goes_by_numbers():
+def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
     params, x, adam = random_params(CONFIG), randn(16, 8), pm.adamw(0.0)
     y, recorded = pm.moe(params, x, CONFIG)
     moved = pm.move_experts(params, torch.tensor([2, 0, 3, 1]), CONFIG)
     gradient = pm.value_and_grad(lambda p: pm.moe(p, x, CONFIG)[0].sum())
     step = matrix.compiled(lambda p, state: adam.step(p, gradient(p)[1], state)[0])
     step(params, adam.init(params))
-    for later in moved, step(moved, adam.init(moved)), pm.interop.nn.MoE(moved, CONFIG).params:
+    pm.save(tmp_path, {"model": [moved]})
+    (loaded,) = pm.load(tmp_path, like={"model": [params]})["model"]
+    for later in (
+        moved,
+        loaded,
+        step(moved, adam.init(moved)),
+        pm.interop.nn.MoE(moved, CONFIG).params,
+    ):
         assert_close(pm.moe(later, x, CONFIG)[0], y)
         for router in (
             pm.Hash(torch.arange(16)),
@@ -259,3 +270,12 @@ def test_the_layer_runs_as_on_a_card_before_ampere(monkeypatch):
     y, routing = pm.moe(params, x, BIASED)
     expected = oracle.layer(*tree_map(torch.Tensor.double, (params, x)), 2, chosen=routing.experts)
     assert relative_errors([y], [expected])[0] < 0.02
+
+
+@pytest.mark.transforms
+def test_the_manual_names_the_versions_in_which_vmap_misplaces_an_axis():
+    constant = torch.arange(4.0).view(2, 2)
+    found = vmap(lambda _: constant, out_dims=1)(torch.ones(2))
+    is_right = torch.equal(found, torch.stack([constant] * 2, 1))
+    assert is_right == (torch.__version__ >= "2.14")
+    assert "Before torch 2.14, `vmap`" in (Path(__file__).parents[2] / "docs/limits.md").read_text()

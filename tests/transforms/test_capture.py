@@ -4,9 +4,10 @@ import cProfile
 import itertools
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -335,6 +336,7 @@ def changes(device):
         optimizer = pm.sgd(host)
         return optimizer.step(x.clone(), x, optimizer.init(x), donate=True)[0]
 
+    cached, weak = cache(inner), weakref.ref(local)
     adam = pm.adam(lambda count: table["s"])
     return {
         "variable": (lambda x: x * scale, rebind),
@@ -348,6 +350,8 @@ def changes(device):
         "returned": (lambda x: x * inner().s, set_inner),
         "computed name": (lambda x: x * getattr(box.inner, "S".lower()), set_inner),
         "new attribute": (lambda x: x * getattr(box, "s", 1), lambda: setattr(box, "s", 2)),
+        "cached": (lambda x: x * cached().s, set_inner),
+        "weak": (lambda x: x * weak().s, lambda: setattr(local, "s", 2.0)),
         "partial": (partial(lambda b, x: x * b.inner.s, box), set_inner),
         "default": (lambda x, b=box: x * b.inner.s, set_inner),
         "slot": (settings, lambda: setattr(settings, "slot", 2.0)),

@@ -109,3 +109,13 @@ def test_a_gradient_compiles_inside_remat(gradient, depth):
     y = matrix.compiled(f)(x)
     torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (x.cos(), -x.sin()))
     torch.testing.assert_close(grad(pm.remat(torch.sum))(x), torch.ones(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [("ieee", "tf32"), ("tf32", "ieee")], ids=str)
+def test_tf32_in_one_run_is_rounding(settings, matmul):
+    x = torch.randn(512, 512, device="cuda", requires_grad=True)
+    matmul.fp32_precision = settings[0]
+    y = pm.remat(lambda x: x @ x @ x)(x)
+    matmul.fp32_precision = settings[1]
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, x @ x @ x)))

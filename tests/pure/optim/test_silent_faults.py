@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 
+import optree
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -40,6 +41,12 @@ ROUTES = {
     "accumulate": lambda p, x: pm.accumulate(GRADIENT, microbatches=2, in_dims=(None, 0))(p, x)[1],
     "clipped": lambda p, x: pm.clip_by_global_norm(GRADIENT(p, x)[1], 1e9)[0],
     "vmap": lambda p, x: tree_map(lambda g: g.mean(0), vmap(GRADIENT, (None, 0))(p, x)[1]),
+    "by hand": lambda p, x: {
+        k: (2 * g + g.clone()).float() / 3 for k, g in GRADIENT(p, x)[1].items()
+    },
+    "optree": lambda p, x: optree.tree_map(
+        lambda g: torch.stack([g, g]).mean(0), GRADIENT(p, x)[1]
+    ),
     "copied": lambda p, x: copy.deepcopy(GRADIENT(p, x)[1]),
     "compiled": lambda p, x: compiled(GRADIENT)(p, x)[1],
     "mesh": averaged_over_ranks,
@@ -58,7 +65,7 @@ def test_frozen_leaves_and_their_state_stay_as_they_are(route, device, donate):
     params = three_leaves(device)
     params, state = adam.step(params, grad(loss)(params, x), adam.init(params))  # Momentum.
     before, grads = clone((params, state)), ROUTES[route](params, x)
-    zeros = {name: g.clone() for name, g in grads.items()}
+    zeros = {name: torch.zeros_like(params[name]) + g for name, g in grads.items()}
     assert not zeros["b"].any() and type(zeros["b"]) is torch.Tensor
     decayed = adam.step(params, zeros, state)[0]
     params, state = adam.step(params, grads, state, donate=donate)
@@ -75,7 +82,7 @@ def test_frozen_leaves_and_their_state_stay_as_they_are(route, device, donate):
 def test_frozen_leaves_stay_within_a_transformed_step(wrap, mapped, donate):
     def step(lr):
         params, adam = three_leaves(), pm.adamw(lr)
-        grads = GRADIENT(params, torch.ones(3))[1]
+        grads = {name: g / 2 for name, g in GRADIENT(params, torch.ones(3))[1].items()}
         return adam.step(params, grads, adam.init(params), donate=donate)[0]
 
     params = wrap(vmap(step) if mapped else step)(torch.full([2] * mapped, 0.1))
