@@ -25,12 +25,12 @@ def autocast_as(state: Autocast) -> Iterator[None]:
         yield
 
 
-def generator_states(devices: Iterable[torch.device]) -> list[bytes]:
+def generator_states(devices: Iterable[torch.device]) -> list[bytes | int]:
     """Values that change when the host or one of ``devices`` draws from its default generator."""
     # A capturing GPU does not tell, but whatever is captured has first been run as usual.
-    gpus = [device for device in devices if graphs.can_capture(device)]
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
-    return [state.numpy().tobytes() for state in states]
+    gpus = [torch.cuda.default_generators[x.index] for x in devices if graphs.can_capture(x)]
+    offsets = [n for gpu in gpus for n in (gpu.initial_seed(), gpu.get_offset())]
+    return [graphs.host_bytes(torch.get_rng_state()), *offsets]
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:
