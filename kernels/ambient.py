@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 
@@ -12,8 +13,7 @@ Autocast = tuple[tuple[str, torch.dtype | None], ...]
 
 
 def autocast_state(devices: Iterable[torch.device]) -> Autocast:
-    kinds = sorted({"cpu", "cuda", *(device.type for device in devices)} - {"meta"})
-    return tuple((kind, _autocast_dtype(kind)) for kind in kinds)
+    return tuple([(kind, _autocast_dtype(kind)) for kind in _kinds(*devices)])
 
 
 @contextmanager
@@ -31,6 +31,11 @@ def generator_states(devices: Iterable[torch.device]) -> list[bytes | int]:
     gpus = [torch.cuda.default_generators[x.index] for x in devices if graphs.can_capture(x)]
     offsets = [n for gpu in gpus for n in (gpu.initial_seed(), gpu.get_offset())]
     return [graphs.host_bytes(torch.get_rng_state()), *offsets]
+
+
+@cache
+def _kinds(*devices: torch.device) -> list[str]:
+    return sorted({"cpu", "cuda", *(device.type for device in devices)} - {"meta"})
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:

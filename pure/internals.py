@@ -1,6 +1,7 @@
 """All our uses of torch's private API, so that a new torch breaks one file, at import."""
 
 import ctypes
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -203,7 +204,9 @@ def is_mapped(x: Tensor) -> bool:
 
 def unwrapped(x: Tensor) -> Tensor:
     """The plain tensor that holds the values of ``x``."""
-    return list(wrappings(x))[-1]
+    while _is_wrapped(x):
+        x = _unwrap(x)
+    return x
 
 
 def batch_axes_first(x: Tensor) -> Tensor:
@@ -244,6 +247,12 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
     finally:
         for _ in stack:
             _pop_level()
+
+
+def with_signature(forward: F) -> F:
+    """For an ``autograd.Function``, whose ``apply`` would work the signature out at every call."""
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    return forward
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -106,7 +106,7 @@ def _context(devices: set[torch.device]) -> tuple[Hashable, ...]:
         *map(call, _FLAGS),
         backend.requested(),
         ambient.autocast_state(devices),
-        *(frame.mesh for frame in mesh.frames()),
+        *[frame.mesh for frame in mesh.frames()],
     )
 
 

@@ -62,6 +62,7 @@ def _nodes(tensors: Sequence[Tensor]) -> set[Node | None]:
 
 class _Refuse(torch.autograd.Function):
     @staticmethod
+    @internals.with_signature
     def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(x.detach() for x in tensors)
 

@@ -103,6 +103,7 @@ class _Guards:
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
+    @internals.with_signature
     def forward(guards: _Guards, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)

@@ -53,9 +53,8 @@ class Snapshot:
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
-        with suppress(Exception):
-            if self.contents.are_equal() and self.bindings.are_identical():
-                return None
+        if self.contents.are_equal() and self.bindings.are_identical():
+            return None
         return self.contents.first(lambda a, b: a == b) or self.bindings.first(_is_same)
 
 
@@ -74,10 +73,16 @@ class _Probes:
         return self.values[-1]
 
     def are_equal(self) -> bool:
-        return list(map(call, self.reads)) == self.values
+        try:
+            return list(map(call, self.reads)) == self.values
+        except Exception:  # ``first`` says which.
+            return False
 
     def are_identical(self) -> bool:
-        return all(map(is_, map(call, self.reads), self.values))
+        try:
+            return all(map(is_, map(call, self.reads), self.values))
+        except Exception:
+            return False
 
     def first(self, holds: Callable[[Any, Any], bool]) -> str | None:
         for i, read in enumerate(self.reads):

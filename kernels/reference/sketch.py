@@ -27,10 +27,16 @@ def sketch(x: Tensor) -> Tensor:
     return sums
 
 
-def compare(x: Tensor, before: Tensor, tolerance: float) -> Tensor:
-    """Whether ``x`` is within ``tolerance``, relative and in norm, of what gave ``before``."""
+def compare(x: Tensor, before: Tensor, tolerance: float) -> Tensor | None:
+    """Whether ``x`` is within ``tolerance``, relative and in norm, of what gave ``before``.
+
+    ``None`` leaves the caller nothing to check.
+    """
+    now = sketch(x)
+    if x.is_cpu and torch.equal(now, before):
+        return None
     scale = before.abs().amax().clamp(min=torch.finfo(before.dtype).tiny)  # Squares may overflow.
-    return ~(((sketch(x) - before) / scale).norm() > tolerance * (before / scale).norm())
+    return ~(((now - before) / scale).norm() > tolerance * (before / scale).norm())
 
 
 def _sums(flat: Tensor, width: int) -> Tensor:
