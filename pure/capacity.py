@@ -198,6 +198,25 @@ def dense_dispatch(
     return spread(routing.weights.where(slots >= 0, 0)), spread(slots >= 0)
 
 
+def within_capacity(experts: Tensor, kept: Tensor, capacity: Capacity | int, count: int) -> Tensor:
+    """Which of the ``kept [T, K]`` get a slot, by position."""
+    capacity, (tokens, k) = as_capacity("plan", capacity), experts.shape
+    shape = capacity.groups(tokens), capacity.group_size or tokens, k
+    places = _places(experts.reshape(shape), kept.reshape(shape), count).reshape(kept.shape)
+    return kept & (places < capacity.fillable(tokens, count, k))
+
+
+def budget_rows(tokens: int, budget: float) -> int:
+    return math.ceil(min(budget, 2**31) * tokens)
+
+
+def within_budget(kept: Tensor, budget: float) -> Tensor:
+    """Which of the ``kept [T, K]`` get a row. They queue as for an expert: first choices first."""
+    tokens, k = kept.shape
+    places = kept.mT.reshape(tokens * k).cumsum(0).reshape(k, tokens).mT
+    return kept & (places <= budget_rows(tokens, budget))
+
+
 def _tickets(routing: Routing, key: Tensor | None, tickets: Tensor | None) -> Tensor:
     shape, device = routing.logits.shape, routing.logits.device
     if tickets is not None:

@@ -79,7 +79,9 @@ class Checker:
             self.floating(path, leaf, shape)
             self.same_device(path, leaf, "x", x)
 
-    def entries(self, name: str, params: Any, keys: Collection[str]) -> None:
+    def entries(
+        self, name: str, params: Any, keys: Collection[str], *, exactly: bool = True
+    ) -> None:
         if not isinstance(params, (Mapping, torch.nn.ParameterDict)):
             raise TypeError(
                 f"{self.caller}: {name} is a {type(params).__name__}; pass a dict from init_moe"
@@ -90,7 +92,7 @@ class Checker:
                     f'{name}["{key}"] is missing (there is {list(params)}); '
                     "make the parameters with init_moe and the same config"
                 )
-        for key in params:
+        for key in params if exactly else ():
             if key not in keys:
                 raise self.fail(
                     f'{name}["{key}"] would be ignored, as the config calls for {list(keys)}; '

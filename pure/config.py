@@ -59,6 +59,10 @@ class MoEConfig:
         shared_hidden: The total width of shared experts, which every token goes through.
         shared_gate: Scale the shared experts' output by a sigmoid of the token.
         expert_fn: Your own experts, ``(params["experts"], rows [R, D], sizes [E]) -> [R, D]``.
+        null_experts: How many more outputs the gate has, for experts that give zero at no cost.
+            Their numbers follow the real ones'.
+        budget: Rows for the average token, for a router that lists more experts than it chooses.
+            If there are more choices than that, all tokens' last ones are dropped first.
     """
 
     dim: int
@@ -74,6 +78,8 @@ class MoEConfig:
     shared_hidden: int = 0
     shared_gate: bool = False
     expert_fn: Callable[[Any, Tensor, Tensor], Tensor] | None = None
+    null_experts: int = 0
+    budget: float | None = None
 
     __repr__ = as_call
 
@@ -82,6 +88,9 @@ class MoEConfig:
         for name in "dim", "hidden", "num_experts":
             check.count(name, getattr(self, name))
         check.count("shared_hidden", self.shared_hidden, least=0)
+        check.count("null_experts", self.null_experts, least=0)
+        if self.budget is not None:
+            check.amount("budget", self.budget)
         check.one_of("weighting", self.weighting, ("after", "before"))
         if not callable(self.activation):
             check.one_of("activation", self.activation, activations.NAMES)
@@ -90,10 +99,12 @@ class MoEConfig:
         if self.shared_gate and not self.shared_hidden:
             raise check.fail("shared_gate is set, but shared_hidden is 0; give it a width")
         if isinstance(self.router, TopK):
-            self.router.check(self.num_experts)
+            self.router.check(self.gate_outputs)
         if isinstance(self.router, Soft):
             if self.capacity is not None or self.weighting != "after":
                 raise check.fail("Soft takes neither a capacity nor a weighting; leave them out")
+            if self.null_experts or self.budget is not None:
+                raise check.fail("Soft takes neither null experts nor a budget; leave them out")
         elif not callable(self.router) or isinstance(self.router, type):
             raise check.fail(f"router is {self.router!r}; pass a router, such as TopK(2)")
 
@@ -106,7 +117,8 @@ class MoEConfig:
 
     @property
     def gate_outputs(self) -> int:
-        return self.num_experts * (self.router.slots if isinstance(self.router, Soft) else 1)
+        slots = self.router.slots if isinstance(self.router, Soft) else 1
+        return self.num_experts * slots + self.null_experts
 
 
 def expert_shapes(config: MoEConfig, count: int = 0, hidden: int = 0) -> Shapes:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
-from puremoe.pure.capacity import Capacity, as_capacity, queue_slots
+from puremoe.pure.capacity import Capacity, as_capacity, queue_slots, within_capacity
 from puremoe.pure.checks import Checker
 from puremoe.pure.permute import combine_p, gather_p
-from puremoe.pure.routing import Routing, checked
+from puremoe.pure.routing import Routing, assignments, checked
 from puremoe.pure.sort import sort_p
 
 
@@ -39,7 +39,11 @@ class Plan(NamedTuple):
 
 
 def plan(
-    routing: Routing, *, capacity: Capacity | int | None = None, key: Tensor | None = None
+    routing: Routing,
+    *,
+    capacity: Capacity | int | None = None,
+    key: Tensor | None = None,
+    num_experts: int | None = None,
 ) -> Plan:
     """Give each kept assignment a row. ``R`` is ``T * K``, or fewer if the capacity allows no more.
 
@@ -49,43 +53,57 @@ def plan(
         routing: A router's result.
         capacity: A ``Capacity``, a number of slots for each expert, or ``None`` to drop nothing.
         key: For a capacity whose priority is a lottery.
+        num_experts: For a routing that has no logits.
 
     >>> plan(TopK(1)(torch.eye(3)[[2, 0, 2]])).sizes
     tensor([1, 0, 2], dtype=torch.int32)
     """
-    return bounded_plan(checked("plan", routing), capacity, key)
-
-
-def bounded_plan(
-    routing: Routing, capacity: Capacity | int | None, key: Tensor | None, slots: int | None = None
-) -> Plan:
-    """``plan`` for a checked routing, in which no expert is known to keep more than ``slots``."""
-    experts, kept, count = routing.experts, routing.kept, routing.logits.shape[-1]
+    experts, _, kept = assignments("plan", routing)
+    if routing.logits is None and num_experts is None:
+        raise ValueError("plan: routing.logits is None, so pass num_experts")
+    if num_experts is None:
+        count = checked("plan", routing).logits.shape[-1]
+    else:
+        Checker("plan").count("num_experts", count := num_experts)
     tokens, k = math.prod(experts.shape[:-1]), experts.shape[-1]
-    if tokens * k >= 2**31:
-        raise ValueError(f"plan: {tokens} tokens with {k} choices pass 2^31; split the batch")
-    rows = tokens * k if slots is None else min(tokens * k, count * slots)
+    rows = tokens * k
     if capacity is not None:
         capacity = as_capacity("plan", capacity).sized_for(experts)
-        kept = queue_slots(routing, capacity, key=key) >= 0
+        if capacity.priority == "position":
+            kept = within_capacity(as_matrix(experts), as_matrix(kept), capacity, count)
+        else:
+            kept = queue_slots(routing, capacity, key=key) >= 0
         rows = min(rows, capacity.groups(tokens) * count * capacity.fillable(tokens, count, k))
-    targets, sources, offsets = sort_p(as_matrix(experts), as_matrix(kept), count, rows)
-    return Plan(with_axes(targets, experts), sources, offsets)
+    found = sorted_plan(as_matrix(experts), as_matrix(kept), count, rows)
+    return found._replace(targets=with_axes(found.targets, experts))
+
+
+def sorted_plan(experts: Tensor, kept: Tensor, count: int, rows: int) -> Plan:
+    """The plan for ``experts [T, K]`` among ``count``. What exceeds the ``rows`` is dropped."""
+    tokens, k = experts.shape
+    if tokens * k >= 2**31:
+        raise ValueError(f"plan: {tokens} tokens with {k} choices pass 2^31; split the batch")
+    return Plan(*sort_p(experts, kept, count, rows))
 
 
 def dispatch(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     """Copy each token to the rows of its assignments.
 
     Args:
-        x: ``[T, D]``.
+        x: ``[T, D]``, or ``[T, K, D]`` with a row for each choice.
         plan: From ``plan``.
         weights: ``[T, K]``, to weigh the tokens before their experts instead of after.
 
     Returns:
         ``[R, D]``. Spare rows are zero.
     """
-    scale = _scale("dispatch", "x", x, plan, weights, plan.targets.shape[:-1])
-    return gather_p(as_matrix(x), scale, as_matrix(plan.targets), plan.sources)
+    is_per_choice = isinstance(x, Tensor) and x.ndim > plan.targets.ndim
+    leading = plan.targets.shape if is_per_choice else plan.targets.shape[:-1]
+    scale, targets = _scale("dispatch", "x", x, plan, weights, leading), as_matrix(plan.targets)
+    if is_per_choice:  # Each choice is then a token that has one.
+        targets = targets.reshape(targets.numel(), 1)
+        scale = None if scale is None else scale.reshape(targets.shape)
+    return gather_p(as_matrix(x), scale, targets, plan.sources)
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from puremoe.pure.checks import Checker
 from puremoe.pure.routing import Routing, checked, masked
 from puremoe.pure.severed import guarded
-from puremoe.pure.statistics import Over, count_choices, token_mean, token_sum, total
+from puremoe.pure.statistics import Over, count_choices, demand, token_mean, token_sum, total
 
 
 def balance_loss(
@@ -24,7 +24,8 @@ def balance_loss(
 ) -> Tensor:
     """Penalise uneven loads: ``E * sum(share of choices * mean probability)`` over the experts.
 
-    It is 1 for uniform routing. Choices count before any is dropped.
+    It is 1 for uniform routing. Choices count before any is dropped, and an entry that was not
+    chosen is no choice.
 
     Args:
         routing: A router's result.
@@ -43,17 +44,39 @@ def balance_loss(
     length = leading[-1] if per_sequence and leading else math.prod(leading)
     shape = math.prod(leading[:-1]) if per_sequence else 1, length
 
-    probs = masked(routing.probs, routing.mask)
+    probs, chosen = masked(routing.probs, routing.mask), routing.chosen & routing.mask[..., None]
     if relative:
-        chosen = probs.gather(-1, masked(routing.experts, routing.mask)).sum(-1, keepdim=True)
-        probs = probs / chosen.where(routing.mask[..., None], 1)
-    experts = routing.experts[..., :1] if choices == "first" else routing.experts
-    k, mask = experts.shape[-1], routing.mask.reshape(shape)
-    counts = count_choices(experts.reshape(*shape, k), mask[..., None], count)
+        own = probs.gather(-1, routing.experts.where(chosen, 0)).where(chosen, 0).sum(-1, True)
+        probs = probs / own.where(chosen.any(-1, True), 1)
+    if choices == "first":
+        chosen = chosen & (chosen.cumsum(-1) == 1)
+    k, mask = chosen.shape[-1], routing.mask.reshape(shape)
+    counts = count_choices(routing.experts.reshape(*shape, k), chosen.reshape(*shape, k), count)
     sums = counts, probs.reshape(*shape, count).sum(1), mask.sum(-1)
     counts, probs, tokens = sums if per_sequence else total(sums, axis)
-    losses = (counts * probs).sum(-1) * (count / k) / tokens.clamp(min=1).square()
+    losses = (counts * probs).sum(-1) * count / (counts.sum(-1) * tokens).clamp(min=1)
     return guarded(token_mean(losses, tokens > 0, axis if per_sequence else None))
+
+
+def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
+    """Penalise the weights of ``ReLU``, the more for an expert in more demand (Wang et al., 2024).
+
+    It is the mean over tokens of their chosen weights' sum, each times its expert's demand over
+    what that would be with ``k`` experts a token and even loads. Multiply it by the coefficient
+    that ``update_sparsity`` keeps.
+
+    >>> sparsity_loss(ReLU()(torch.eye(4)), k=1)
+    tensor(1.)
+    """
+    routing = checked("sparsity_loss", routing)
+    Checker("sparsity_loss").amount("k", k)
+    if k == 0:
+        raise ValueError("sparsity_loss: k is 0, but must be the experts that a token is to get")
+    chosen, tokens = routing.chosen & routing.mask[..., None], total(routing.mask.sum(), axis)
+    counts = total(demand(routing), axis).to(routing.probs.dtype)
+    crowding = counts * (len(counts) / k) / tokens.clamp(min=1)
+    costs = routing.weights.where(chosen, 0) * crowding[routing.experts.where(chosen, 0)]
+    return guarded(token_mean(costs.sum(-1), routing.mask, axis))
 
 
 def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
@@ -97,7 +120,8 @@ def load_importance_loss(
     routing = checked("load_importance_loss", routing)
     clean = masked(routing.clean_logits, routing.mask)
     probs = clean.softmax(-1)
-    last = masked(routing.experts[..., -1:], routing.mask)
+    chosen = routing.chosen & routing.mask[..., None]
+    last = routing.experts.where(chosen, 0).gather(-1, chosen.cumsum(-1).argmax(-1, True))
     threshold = masked(routing.logits, routing.mask).gather(-1, last)
     chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
 

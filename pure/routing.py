@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,16 +15,17 @@ from puremoe.pure.checks import Checker
 class Routing(NamedTuple):
     """Which experts each token goes to. ``T`` stands for any leading axes.
 
-    Your own router need only give the first four fields; ``moe`` fills in the others.
+    Only the first two fields are needed. ``moe`` and ``route`` fill in the others.
 
     Attributes:
         experts: ``[T, K]``, each token's choices, best first.
         weights: ``[T, K]``, their shares of the output. Dropping a choice does not change them.
-        kept: ``[T, K]``, False where a choice is masked or dropped.
+        kept: ``[T, K]``, False where an entry is masked, not chosen or dropped.
         logits: ``[T, E]``, after any noise.
         probs: ``[T, E]``, the distribution over experts. By default, softmax of the logits.
         mask: ``[T]``, True for real tokens.
         clean_logits: ``[T, E]``, before any noise.
+        chosen: ``[T, K]``, the choices, before any was dropped. By default those that are kept.
 
     >>> TopK(1)(torch.eye(3)[[2, 0, 2, 2]])
     <Routing: [4] tokens, 1 of 3 experts each, load [1, 0, 3]>
@@ -32,11 +33,12 @@ class Routing(NamedTuple):
 
     experts: Tensor
     weights: Tensor
-    kept: Tensor
-    logits: Tensor
+    kept: Tensor = None  # type: ignore[assignment]
+    logits: Tensor = None  # type: ignore[assignment]
     probs: Tensor = None  # type: ignore[assignment]
     mask: Tensor = None  # type: ignore[assignment]
     clean_logits: Tensor = None  # type: ignore[assignment]
+    chosen: Tensor = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         try:
@@ -56,24 +58,72 @@ class Router(Protocol):
     ) -> Routing: ...
 
 
-def checked(caller: str, routing: Routing) -> Routing:
-    """``routing``, once its fields agree with each other, and with the optional ones filled in."""
+class RouterTraits(NamedTuple):
+    """What a router promises, as its attribute ``traits``. The defaults are safe for any router.
+
+    Attributes:
+        per_token: A token's routing depends on no other token, nor on its place in the batch. On a
+            mesh, the router then gets only its own rank's logits instead of all ranks'.
+        symmetric: It treats all experts alike, whatever their numbers, as ``move_experts`` needs.
+        rows: ``(tokens, num_experts)`` gives the most choices that it keeps, which bounds the
+            layer's memory on one device. Any beyond are dropped.
+    """
+
+    per_token: bool = False
+    symmetric: bool = False
+    rows: Callable[[int, int], int] | None = None
+
+
+class Declared:
+    """A router whose traits are not inherited: a subclass may break any of them."""
+
+    def __init_subclass__(cls) -> None:
+        if "traits" not in vars(cls):
+            cls.traits = RouterTraits()  # type: ignore[attr-defined]
+
+
+def traits_of(router: Any) -> RouterTraits:
+    return getattr(router, "traits", RouterTraits())
+
+
+def assignments(caller: str, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
+    """The experts, their weights and which are kept, once they agree with each other."""
     check = Checker(caller)
     if not isinstance(routing, Routing):
         raise TypeError(f"{caller}: routing is a {type(routing).__name__}, but must be a Routing")
-    experts, weights, kept, logits, probs, mask, clean_logits = routing
-    check.floating("routing.logits", logits)
-    check.integer("routing.experts", experts, (*logits.shape[:-1], "K"))
+    experts, weights, kept = routing[:3]
+    check.integer("routing.experts", experts)
+    if experts.ndim == 0:
+        raise check.fail("routing.experts is a scalar, but must be [T, K]")
+    kept = torch.ones_like(experts, dtype=torch.bool) if kept is None else kept
     check.floating("routing.weights", weights, experts.shape)
     check.boolean("routing.kept", kept, experts.shape)
-    for name, field in ("experts", experts), ("weights", weights), ("kept", kept):
-        check.same_device(f"routing.{name}", field, "routing.logits", logits)
+    for name, field in ("weights", weights), ("kept", kept):
+        check.same_device(f"routing.{name}", field, "routing.experts", experts)
+    return cast(experts, torch.int64), weights, kept
+
+
+def checked(caller: str, routing: Routing, logits: Tensor | None = None) -> Routing:
+    """``routing`` with every field filled in. ``logits`` stand in if it has none."""
+    check = Checker(caller)
+    if isinstance(routing, Routing):
+        logits = logits if routing.logits is None else routing.logits
+        if logits is None:
+            raise check.fail("routing.logits is None, but is needed here; give the Routing some")
+        check.floating("routing.logits", logits)
+        check.integer("routing.experts", routing.experts, (*logits.shape[:-1], "K"))
+        check.same_device("routing.experts", routing.experts, "routing.logits", logits)
+    experts, weights, kept = assignments(caller, routing)
+    assert logits is not None
+    probs, mask, clean_logits, chosen = routing[4:]
     if mask is None:
         mask = torch.ones(logits.shape[:-1], dtype=torch.bool, device=logits.device)
     logits = cast(logits, wide(logits.dtype))
     probs = masked(logits, mask).softmax(-1) if probs is None else cast(probs, logits.dtype)
     clean_logits = logits if clean_logits is None else cast(clean_logits, logits.dtype)
-    return Routing(cast(experts, torch.int64), weights, kept, logits, probs, mask, clean_logits)
+    chosen = kept if chosen is None else chosen
+    check.boolean("routing.chosen", chosen, experts.shape)
+    return Routing(experts, weights, kept, logits, probs, mask, clean_logits, chosen)
 
 
 def _summary(routing: Routing) -> str:
@@ -85,7 +135,7 @@ def _summary(routing: Routing) -> str:
         kept = Counter(routing.experts.where(routing.kept & real, -1).flatten().tolist())
         load = [kept[expert] for expert in range(count)]
         facts.append(f"load {load}" if count <= 16 else f"load {min(load)} to {max(load)}")
-        lost = {"choices dropped": ~routing.kept & real, "tokens masked": ~real}
+        lost = {"choices dropped": routing.chosen & ~routing.kept & real, "tokens masked": ~real}
         facts += [f"{what}: {int(which.sum())}" for what, which in lost.items() if which.any()]
     return f"<Routing: {', '.join(facts)}>"
 

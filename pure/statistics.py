@@ -1,5 +1,6 @@
 """Measuring a routing, and steering it by what was measured. Masked tokens never count."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,12 +46,11 @@ def routing_stats(routing: Routing, *, axis: Over = None) -> RoutingStats:
     tensor([1, 0, 2])
     """
     routing = checked("routing_stats", routing)
-    load, demand = _counts(routing, routing.kept & routing.mask[..., None]), _demand(routing)
-    load, demand = total((load, demand), axis)
-    dropped, probs = (demand - load).sum(), masked(routing.probs, routing.mask)
+    load, wanted = total((_counts(routing, routing.kept), demand(routing)), axis)
+    dropped, probs = (wanted - load).sum(), masked(routing.probs, routing.mask)
     entropies = -(probs * probs.where(probs > 0, 1).log()).sum(-1)
-    fraction = dropped.to(probs.dtype) / demand.sum().clamp(min=1)
-    return RoutingStats(load, demand, dropped, fraction, token_mean(entropies, routing.mask, axis))
+    fraction = dropped.to(probs.dtype) / wanted.sum().clamp(min=1)
+    return RoutingStats(load, wanted, dropped, fraction, token_mean(entropies, routing.mask, axis))
 
 
 def update_bias(
@@ -73,8 +73,48 @@ def update_bias(
     routing = checked("update_bias", routing)
     Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
     Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
-    demand, dtype = total(_demand(routing), axis), wide(bias.dtype)
-    return cast(bias, dtype) + rate * (demand.sum() - len(demand) * demand).sign().to(dtype)
+    wanted, dtype = total(demand(routing), axis), wide(bias.dtype)
+    return cast(bias, dtype) + rate * (wanted.sum() - len(wanted) * wanted).sign().to(dtype)
+
+
+def update_sparsity(
+    coefficient: Tensor,
+    routings: Routing | Sequence[Routing],
+    k: float,
+    factor: float = 1.2,
+    *,
+    axis: Over = None,
+) -> Tensor:
+    """Raise the coefficient of ``sparsity_loss`` if tokens chose over ``k`` experts, else lower it.
+
+    Args:
+        coefficient: A scalar. Start from ``torch.tensor(1e-8)``.
+        routings: Of one layer, or of all that share the coefficient.
+        k: The mean number of experts that a token is to choose.
+        factor: What the coefficient is multiplied or divided by.
+        axis: As given to ``moe``.
+
+    >>> update_sparsity(torch.tensor(1.0), ReLU()(torch.ones(3, 4)), k=2)
+    tensor(1.2000)
+    """
+    check = Checker("update_sparsity")
+    check.floating("coefficient", coefficient, ())
+    check.amount("k", k)
+    check.amount("factor", factor)
+    if factor < 1:
+        raise check.fail(f"factor is {factor}, but must be at least 1")
+    layers = [
+        checked(check.caller, x)
+        for x in ([routings] if isinstance(routings, Routing) else routings)
+    ]
+    if not layers:
+        raise check.fail("routings is empty")
+    sums = sum([torch.stack([demand(x).sum(), x.mask.sum()]) for x in layers])
+    choices, tokens = total(sums, axis)
+    coefficient = cast(coefficient, wide(coefficient.dtype))
+    steered = coefficient * factor ** (choices - k * tokens).sign().to(coefficient.dtype)
+    # There would be no way back from zero or from infinity.
+    return steered.clamp(torch.finfo(steered.dtype).tiny, torch.finfo(steered.dtype).max)
 
 
 def count_choices(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
@@ -98,9 +138,11 @@ def total(x: Tree, axis: Over) -> Tree:
     return x if axis is None else psum(x, as_parallel("axis", axis).axes)
 
 
+def demand(routing: Routing) -> Tensor:
+    """``[E]``, how often each expert was chosen. A kept entry was, whatever ``chosen`` says."""
+    return _counts(routing, routing.chosen | routing.kept)
+
+
 def _counts(routing: Routing, counted: Tensor) -> Tensor:
-    return count_choices(as_matrix(routing.experts), as_matrix(counted), routing.logits.shape[-1])
-
-
-def _demand(routing: Routing) -> Tensor:
-    return _counts(routing, routing.mask[..., None])
+    counted = as_matrix(counted & routing.mask[..., None])
+    return count_choices(as_matrix(routing.experts), counted, routing.logits.shape[-1])

@@ -8,8 +8,10 @@ from puremoe.pure.config import Gated, MoEConfig, init_moe
 from puremoe.pure.dispatch import Plan, combine, dispatch, plan
 from puremoe.pure.gates import CosineGate, LinearGate
 from puremoe.pure.keys import bernoulli, fold_in, key, normal, split, uniform
-from puremoe.pure.layer import moe
-from puremoe.pure.losses import balance_loss, load_importance_loss, z_loss
+from puremoe.pure.layer.experts import apply_experts
+from puremoe.pure.layer.moe import moe
+from puremoe.pure.layer.route import route
+from puremoe.pure.losses import balance_loss, load_importance_loss, sparsity_loss, z_loss
 from puremoe.pure.matmul import grouped_matmul
 from puremoe.pure.optim import (
     LossScale,
@@ -29,10 +31,11 @@ from puremoe.pure.optim import (
 from puremoe.pure.parallel.layout import Parallel, moe_specs
 from puremoe.pure.parallel.optimizer import shard_optimizer, state_specs
 from puremoe.pure.parallel.rebalance import move_experts, place_experts
-from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn, Soft
+from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn, Soft, TokenRounding
 from puremoe.pure.routers.fixed import Hash, Replay
 from puremoe.pure.routers.top_k import TopK
-from puremoe.pure.routing import Routing
+from puremoe.pure.routers.variable import ReLU, TopP
+from puremoe.pure.routing import RouterTraits, Routing
 from puremoe.pure.sharding import (
     Mesh,
     P,
@@ -54,7 +57,7 @@ from puremoe.pure.sharding import (
     simulated_mesh,
     unshard,
 )
-from puremoe.pure.statistics import RoutingStats, routing_stats, update_bias
+from puremoe.pure.statistics import RoutingStats, routing_stats, update_bias, update_sparsity
 from puremoe.pure.upcycle import upcycle
 from puremoe.transforms import (
     accumulate,
@@ -88,17 +91,22 @@ __all__ = [
     "P",
     "Parallel",
     "Plan",
+    "ReLU",
     "Replay",
+    "RouterTraits",
     "Routing",
     "RoutingStats",
     "Sinkhorn",
     "Soft",
+    "TokenRounding",
     "TopK",
+    "TopP",
     "accumulate",
     "adam",
     "adamw",
     "all_gather",
     "all_to_all",
+    "apply_experts",
     "axis_index",
     "axis_size",
     "balance_loss",
@@ -143,6 +151,7 @@ __all__ = [
     "remat",
     "reshard",
     "reshard_plan",
+    "route",
     "routing_stats",
     "save",
     "sgd",
@@ -150,6 +159,7 @@ __all__ = [
     "shard_map",
     "shard_optimizer",
     "simulated_mesh",
+    "sparsity_loss",
     "split",
     "state_specs",
     "to_dtensor",
@@ -161,6 +171,7 @@ __all__ = [
     "upcycle",
     "update_bias",
     "update_loss_scale",
+    "update_sparsity",
     "value_and_grad",
     "warmup_schedule",
     "z_loss",

@@ -33,7 +33,7 @@ def apply(
     if capacity.slots is not None and capacity.slots <= _FEW_SLOTS and not capacity.group_size:
         slots = capacity.slots
     else:  # A rank with more tokens has more slots.
-        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.num_experts, k)
+        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.gate_outputs, k)
         slots = max(peers.group.lengths(slots))
         plan = plan._replace(offsets=peers.group.same_length(plan.offsets, tokens))
     if slots * config.num_experts >= 2**31:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from puremoe.pure import tree
-from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes
+from puremoe.pure.config import MoEConfig, Shapes, expert_shapes
 from puremoe.pure.dispatch import Plan
 from puremoe.pure.parallel import dropless, padded
 from puremoe.pure.parallel.layout import Parallel, as_parallel, check_splittable, names
@@ -45,16 +45,17 @@ class Ranks:
         count = config.num_experts // self._count(self.experts)
         return expert_shapes(config, count, config.hidden // self._count(self.hidden))
 
-    def varying(self, params: Params) -> Params:
-        """``params``, past a ``pvary`` along the axes that each is replicated along."""
-        experts = params["experts"]
+    def everywhere(self, params: Tree) -> Tree:
+        """Parameters that all ranks hold whole, past their ``pvary``."""
+        return _vary(params, self._wide(self.layout.axes))
+
+    def own(self, experts: Any) -> Any:
+        """This rank's experts, past a ``pvary`` along the axes that each is replicated along."""
         if self.hidden and "down_bias" in experts:
             experts = {**experts, "down_bias": _vary(experts["down_bias"], self.hidden)}
-        others = {name: value for name, value in params.items() if name != "experts"}
-        others = _vary(others, self._wide(self.layout.axes))
-        return {**others, "experts": _vary(experts, self._wide(self.layout.data))}
+        return _vary(experts, self._wide(self.layout.data))
 
-    def router(self, router: Router) -> Router:
+    def with_all_tokens(self, router: Router) -> Router:
         axes = self._wide(self.layout.axes)
         return across_ranks(router, group_of("moe", axes)) if axes else router
 

@@ -11,7 +11,8 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig
 from puremoe.pure.gates import CosineGate, LinearGate
 from puremoe.pure.optim.state import OptimizerState
-from puremoe.pure.parallel.renumbered import ignores_numbers, is_layer, mark
+from puremoe.pure.parallel.renumbered import is_layer, mark
+from puremoe.pure.routing import traits_of
 from puremoe.pure.sharding.mesh import frames, group_of
 from puremoe.pure.sharding.ragged import ragged_all_to_all
 from puremoe.pure.sharding.specs import P, leaf_specs
@@ -111,10 +112,12 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
 def _gate_rows(config: MoEConfig) -> tuple[str, ...]:
     """Raise unless it is known that the layer treats its experts alike, whatever their numbers."""
     router = config.router
-    if not ignores_numbers(router):
+    if config.null_experts:
+        raise _check.fail("the gate's rows for null experts are not moved; use null_experts=0")
+    if not traits_of(router).symmetric:
         raise _check.fail(
             f"the router {router!r} may choose by an expert's number, so moving experts could "
-            "change the function. TopK without groups, Sinkhorn and ExpertChoice do not."
+            "change the function. If it does not, give it traits = RouterTraits(symmetric=True)."
         )
     if type(config.gate) in _GATE_ROWS:
         return _GATE_ROWS[type(config.gate)]

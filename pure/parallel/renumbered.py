@@ -9,8 +9,7 @@ from collections import defaultdict
 from typing import Any, NoReturn
 
 from puremoe.pure import tree
-from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
-from puremoe.pure.routers.top_k import TopK
+from puremoe.pure.routing import traits_of
 from puremoe.pure.tree import Tree
 
 
@@ -36,13 +35,8 @@ def is_layer(node: Any) -> bool:
     return isinstance(node, dict) and {"router", "experts"} <= node.keys()
 
 
-def ignores_numbers(router: Any) -> bool:
-    """Whether ``router`` is known to treat all experts alike. A subclass may have other rules."""
-    return type(router) in (TopK, Sinkhorn, ExpertChoice) and not getattr(router, "groups", None)
-
-
 def check_router(gate: Any, router: Any) -> None:
-    if is_marked(gate) and not ignores_numbers(router):
+    if is_marked(gate) and not traits_of(router).symmetric:
         raise ValueError(
             f"moe: move_experts has renumbered these experts, and {type(router).__name__} may "
             "choose by the old numbers. If it means the new ones, as a later recording does, say "

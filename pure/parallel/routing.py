@@ -4,18 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn
-from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routing import Router, Routing, checked, each_field, masked
 from puremoe.pure.sharding.mesh import Group
 
 
 def across_ranks(router: Router, group: Group) -> Router:
     """``router``, choosing for this rank's tokens as it would on one device that had them all."""
-    # Noise counts too: a token's draw depends on its place in the batch.
-    is_noisy = isinstance(router, TopK) and (router.noise or router.jitter)
-    if not is_noisy and not isinstance(router, (ExpertChoice, Sinkhorn)):
-        return router
 
     def route(
         logits: Tensor,
@@ -36,9 +30,16 @@ def across_ranks(router: Router, group: Group) -> Router:
         # The mask travels as a last column, since ranks need not agree on whether there is one.
         both = joined(torch.cat([masked(logits, real), real[:, None].to(logits.dtype)], -1))
         whole = router(both[:, :-1], mask=both[:, -1] > 0, bias=bias, key=key)
+        whole = checked("moe", whole, both[:, :-1])
+        if len(whole.logits) != len(both):
+            raise ValueError(
+                f"moe: the router was given all ranks' {len(both)} tokens, and routed "
+                f"{len(whole.logits)}. If it holds this rank's own data, give it "
+                "traits = RouterTraits(per_token=True)."
+            )
         index = group.index()
         start = index * tokens if min(lengths) == max(lengths) else sum(lengths[: int(index)])
         mine = start + torch.arange(tokens, device=device)
-        return each_field(lambda field: field.index_select(0, mine), checked("moe", whole))
+        return each_field(lambda field: field.index_select(0, mine), whole)
 
     return route

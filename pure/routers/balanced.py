@@ -8,11 +8,11 @@ from torch import Tensor
 
 from puremoe.pure.checks import Checker
 from puremoe.pure.routers.scoring import Scoring, best, prepare
-from puremoe.pure.routing import Routing
+from puremoe.pure.routing import Declared, RouterTraits, Routing
 
 
 @dataclass(frozen=True)
-class ExpertChoice:
+class ExpertChoice(Declared):
     """Each expert takes the tokens that give it the most probability (Zhou et al., 2022).
 
     A token may get any number of experts, so its routing lists all ``E``, best first, and ``kept``
@@ -27,8 +27,12 @@ class ExpertChoice:
     def __post_init__(self) -> None:
         Checker("ExpertChoice").amount("factor", self.factor)
 
+    @property
+    def traits(self) -> RouterTraits:
+        return RouterTraits(symmetric=True, rows=lambda t, count: count * self.slots(t, count))
+
     def slots(self, tokens: int, num_experts: int) -> int:
-        """The most tokens that an expert takes, which bounds the layer's buffers."""
+        """The most tokens that an expert takes."""
         return min(tokens, math.ceil(self.factor * tokens / num_experts))
 
     def __call__(
@@ -43,10 +47,64 @@ class ExpertChoice:
         tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
         experts = best("ExpertChoice", logits, count)
         routing = Scoring(normalize=False).route(logits, experts, mask)
-        bids = routing.probs.detach().nan_to_num(-1).where(routing.mask[..., None], -2)
-        places = bids.reshape(tokens, count).argsort(dim=0, descending=True, stable=True).argsort(0)
-        taken = (places < self.slots(tokens, count)).reshape(logits.shape).gather(-1, experts)
-        return routing._replace(kept=routing.kept & taken)
+        taken = _places(routing.probs, routing.mask) < self.slots(tokens, count)
+        kept = routing.kept & taken.gather(-1, experts)
+        return routing._replace(kept=kept, chosen=kept)
+
+
+@dataclass(frozen=True)
+class TokenRounding(Declared):
+    """Top-k, with each expert's load rounded to a whole number of tiles (Guo et al., 2025).
+
+    An expert sheds its least probable tokens, or takes the most probable of the others. The
+    routing lists all ``E`` experts, and each token's weights are its probabilities, rescaled to sum
+    to 1. It is meant for training with at least a tile's tokens for each expert; evaluate with
+    ``TopK(k)``.
+
+    Args:
+        k: Choices for each token, before the rounding.
+        tile: Loads become the nearest multiple of this. A tie goes down.
+    """
+
+    k: int
+    tile: int = 128
+
+    def __post_init__(self) -> None:
+        Checker("TokenRounding").count("k", self.k)
+        Checker("TokenRounding").count("tile", self.tile)
+
+    @property
+    def traits(self) -> RouterTraits:
+        return RouterTraits(symmetric=True, rows=lambda t, e: t * self.k + e * (self.tile // 2))
+
+    def __call__(
+        self,
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing:
+        logits, scoring = prepare("TokenRounding", logits, mask, bias), Scoring(normalize=False)
+        tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
+        ranks = logits if bias is None else scoring.scores(logits.detach()) + bias
+        experts = best("TokenRounding", ranks, max(count, self.k))
+        routing = scoring.route(logits, experts, mask)
+        wants = (experts.argsort(-1) < self.k) & routing.mask[..., None]
+        loads = wants.reshape(tokens, count).sum(0)
+        most = routing.mask.sum() // self.tile * self.tile
+        loads = ((loads + (self.tile - 1) // 2) // self.tile * self.tile).minimum(most)
+        taken = _places(routing.probs + 2 * wants, routing.mask) < loads
+        kept = taken.gather(-1, experts)
+        bids = logits.gather(-1, experts).where(kept, torch.finfo(logits.dtype).min)
+        return routing._replace(weights=bids.softmax(-1).where(kept, 0), kept=kept, chosen=kept)
+
+
+def _places(bids: Tensor, mask: Tensor) -> Tensor:
+    """Each token's place among all tokens' ``bids [T, E]`` for an expert. Masked ones come last."""
+    flat = bids.detach().nan_to_num(-1).where(mask[..., None], -2)
+    flat = flat.reshape(mask.numel(), bids.shape[-1])
+    return flat.argsort(dim=0, descending=True, stable=True).argsort(0).reshape(bids.shape)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,6 +122,7 @@ class Sinkhorn(Scoring):
     _: KW_ONLY
     iterations: int = 20
 
+    traits = RouterTraits(symmetric=True)
     __hash__ = Scoring.__hash__
 
     def __post_init__(self) -> None:

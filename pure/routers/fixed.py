@@ -13,11 +13,11 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.balanced import ExpertChoice
 from puremoe.pure.routers.scoring import SCORES, Scoring, best, prepare
-from puremoe.pure.routing import Routing
+from puremoe.pure.routing import Declared, RouterTraits, Routing, assignments
 
 
 @dataclass(frozen=True, eq=False)
-class Hash:
+class Hash(Declared):
     """Send each token to the experts that its id hashes to, equally weighted (Roller et al., 2021).
 
     The logits and any bias are ignored. An id's experts are the ``k`` largest of
@@ -34,6 +34,7 @@ class Hash:
     _: KW_ONLY
     seed: int = 0
 
+    traits = RouterTraits(per_token=True)
     __repr__ = as_call
 
     def __post_init__(self) -> None:
@@ -61,7 +62,7 @@ class Hash:
 
 
 @dataclass(frozen=True, eq=False)
-class Replay:
+class Replay(Declared):
     """Repeat recorded choices, and weigh them by the present logits.
 
     The router so keeps its gradient while the choices stay those of, say, the sampling run.
@@ -79,6 +80,7 @@ class Replay:
     normalize: bool | None = None
     scale: float | None = None
 
+    traits = RouterTraits(per_token=True)
     __repr__ = as_call
 
     def __post_init__(self) -> None:
@@ -108,10 +110,12 @@ class Replay:
         routing = scoring.route(logits, known, mask)
         if not isinstance(recorded, Routing):
             return routing._replace(experts=experts)
-        if not given:
-            experts = provided_p(experts, _explains(scoring, recorded), _OTHER_SCORING)
-        kept = routing.kept & recorded.kept.reshape(experts.shape)
-        return routing._replace(experts=experts, kept=kept)
+        _, _, kept = assignments("Replay", recorded)
+        if not given and recorded.logits is not None:
+            experts = provided_p(experts, _explains(scoring, recorded, kept), _OTHER_SCORING)
+        chosen = kept if recorded.chosen is None else recorded.chosen
+        kept, chosen = (routing.kept & x.reshape(experts.shape) for x in (kept, chosen))
+        return routing._replace(experts=experts, kept=kept, chosen=chosen)
 
 
 _OTHER_SCORING = (
@@ -127,7 +131,7 @@ def _scoring_of(router: Any) -> Scoring:
     return Scoring(normalize=False if isinstance(router, ExpertChoice) else None)
 
 
-def _explains(scoring: Scoring, recorded: Routing) -> Tensor:
+def _explains(scoring: Scoring, recorded: Routing, kept: Tensor) -> Tensor:
     """Whether each recorded weight is what ``scoring`` gives, up to the rounding of its dtype."""
     logits = prepare("Replay", recorded.logits.detach(), None, None)
     experts = recorded.experts.long().clamp(0, logits.shape[-1] - 1)
@@ -136,7 +140,7 @@ def _explains(scoring: Scoring, recorded: Routing) -> Tensor:
         1e-3, 8 * max(torch.finfo(x.dtype).eps for x in (recorded.weights, recorded.logits))
     )
     differs = (weights - recorded.weights.detach()).abs() > rounding * weights.abs().amax(-1, True)
-    return ~(differs & recorded.kept)
+    return ~(differs & kept)
 
 
 def _for_each_token(caller: str, name: str, x: Tensor, logits: Tensor) -> Tensor:

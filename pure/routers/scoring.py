@@ -11,7 +11,7 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routing import Routing, each_field, masked
+from puremoe.pure.routing import Declared, Routing, each_field, masked
 from puremoe.pure.severed import guarded, is_severing
 
 SCORES = "softmax", "softmax_after", "sigmoid"
@@ -52,7 +52,7 @@ def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | Non
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Scoring:
+class Scoring(Declared):
     """How logits become weights; ``TopK`` describes the options."""
 
     score: str = "softmax"
@@ -98,5 +98,6 @@ class Scoring:
         if mask is not None:
             kept = kept & mask[..., None]
         real = kept[..., 0].clone()  # A router built on this one may drop choices in place.
-        routing = Routing(experts, masked(weights, mask), kept, logits, probs, real, logits)
+        chosen = real[..., None].expand(kept.shape)
+        routing = Routing(experts, masked(weights, mask), kept, logits, probs, real, logits, chosen)
         return each_field(guarded, routing) if is_severing() else routing

@@ -9,7 +9,7 @@ from torch import Tensor
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
 from puremoe.pure.routers.scoring import Scoring, best, prepare
-from puremoe.pure.routing import Routing, masked
+from puremoe.pure.routing import RouterTraits, Routing, masked
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +59,11 @@ class TopK(Scoring):
         check.count("keep_groups", self.keep_groups)
         if self.keep_groups > self.groups:
             raise check.fail(f"keep_groups is {self.keep_groups}, but groups is {self.groups}")
+
+    @property
+    def traits(self) -> RouterTraits:
+        # A token's noise depends on its place in the batch.
+        return RouterTraits(per_token=not (self.noise or self.jitter), symmetric=not self.groups)
 
     def check(self, num_experts: int) -> None:
         """Raise if these settings are impossible with so many experts."""

@@ -69,6 +69,19 @@ def load(
     return result
 
 
+def _add_chosen(leaves: list[Leaf], stored: Json) -> None:
+    """A ``Routing`` from version 0.1.0 has no ``chosen``: all that it lists for real tokens is."""
+    for leaf in leaves:
+        routing = leaf.name.removesuffix(".chosen")
+        kept = stored.get(f"{routing}.kept", {})
+        if (
+            leaf.name.endswith(".chosen")
+            and "pieces" in kept
+            and f"{routing}.clean_logits" in stored
+        ):
+            stored.setdefault(leaf.name, {**kept, "all_true": True})
+
+
 def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
     for leaf in leaves:
         if leaf.name not in stored:
@@ -92,6 +105,8 @@ def _read(snapshot: "_Snapshot", leaf: Leaf, default: torch.device) -> Any:
         return values.decode(stored)
     device, pinned = default if like.is_meta else like.device, like.is_cpu and like.is_pinned()
     out = torch.empty(like.shape, dtype=like.dtype, device=device, pin_memory=pinned)
+    if stored.get("all_true"):
+        return out.fill_(True)
     for piece, parts in _overlaps(leaf, stored):
         source = snapshot.tensor(piece, leaf)
         for start, local, shape in parts:
@@ -140,6 +155,7 @@ class _Snapshot(ExitStack):
         self.opened.clear()
         contents = self._manifest()
         self.leaves, self.renumbered = contents["leaves"], contents.get("renumbered", [])
+        _add_chosen(leaves, self.leaves)
         _compare(self.folder, leaves, self.leaves)
         needed = {p["file"] for x in leaves for p, _ in _overlaps(x, self.leaves[x.name])}
         try:

@@ -11,7 +11,7 @@ from puremoe.interop.steered import Steered
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params
-from puremoe.pure.layer import moe
+from puremoe.pure.layer.moe import moe
 from puremoe.pure.routing import Routing
 
 __all__ = ["MoE"]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routing import Routing
+from puremoe.pure.routing import RouterTraits, Routing, traits_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,10 @@ class Steered:
     bias: Tensor
 
     __repr__ = as_call
+
+    @property
+    def traits(self) -> RouterTraits:
+        return traits_of(self.router)._replace(symmetric=False)  # The bias goes by their numbers.
 
     def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
         bias = self.bias.to(logits.device) if bias is None else bias

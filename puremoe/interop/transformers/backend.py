@@ -12,7 +12,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.config import Params
 from puremoe.pure.dispatch import Plan
 from puremoe.pure.experts import affine
-from puremoe.pure.layer import fused_experts
+from puremoe.pure.layer.experts import fused_experts
 from puremoe.pure.permute import combine_p, gather_p
 from puremoe.pure.sort import sort_p
 

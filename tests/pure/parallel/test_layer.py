@@ -131,6 +131,14 @@ def same_expert_twice(logits, **options):
     return routing._replace(experts=routing.experts[:, :1].expand(-1, 2))
 
 
+class Centred(pm.TopK):
+    """It looks across tokens, which the router that it derives from does not."""
+
+    def __call__(self, logits, *, mask=None, **options):
+        mean = logits.where(mask[:, None], 0).sum(0) / mask.sum()
+        return super().__call__(logits - mean, mask=mask, **options)
+
+
 OPTIONS = {
     "before": {"weighting": "before"},
     "shared": {"shared_hidden": 3, "shared_gate": True, "gate": pm.CosineGate(4)},
@@ -142,6 +150,10 @@ OPTIONS = {
     "expert choice": {"router": pm.ExpertChoice(1.5)},
     "sinkhorn": {"router": pm.Sinkhorn(2, iterations=3)},
     "soft": {"router": pm.Soft(2)},
+    "wrapped": {"router": lambda logits, **options: pm.Sinkhorn(2)(logits, **options)},
+    "subclass": {"router": Centred(1)},
+    "token rounding": {"router": pm.TokenRounding(2, tile=2)},
+    "relu and nulls": {"router": pm.ReLU(), "null_experts": 2, "budget": 8.0},
     "twice": {"router": same_expert_twice},
 }
 

@@ -1,0 +1,1 @@
+"""The layer: ``route`` chooses, ``apply_experts`` computes, and ``moe`` does both."""

@@ -1,0 +1,64 @@
+"""What both halves of the layer do first: check a call, and flatten its token axes."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from puremoe.kernels.precision import autocast
+from puremoe.pure.capacity import Capacity
+from puremoe.pure.checks import Checker
+from puremoe.pure.config import MoEConfig, Params, Shapes
+from puremoe.pure.dispatch import as_matrix
+from puremoe.pure.parallel.layout import Parallel
+from puremoe.pure.parallel.ranks import Ranks
+from puremoe.pure.routing import masked
+from puremoe.pure.sharding.mesh import Axis
+
+
+class Call(NamedTuple):
+    """One call of the layer, with one token axis.
+
+    Attributes:
+        x: ``[T, D]``, zero where masked, and not yet rounded by autocast: the gate sees it so.
+        mask: ``[T]``.
+        ranks: The layout, if the experts are on a mesh.
+    """
+
+    check: Checker
+    config: MoEConfig
+    x: Tensor
+    mask: Tensor | None
+    ranks: Ranks | None
+
+    def ready(self, group: str, params: Params, shapes: Shapes, x: Tensor) -> Params:
+        """A group of parameters, checked against ``x``, and cast if autocast is on."""
+        self.check.params(f'params["{group}"]', params, shapes, x)
+        ready = dict(params)
+        for name, value in params.items():
+            if value.dtype != x.dtype:
+                ready[name] = autocast(value)
+                self.check.same_kind(f'params["{group}"]["{name}"]', ready[name], "x", x)
+        return ready
+
+
+def begin(
+    check: Checker, x: Tensor, config: MoEConfig, mask: Tensor | None, axis: Axis | Parallel | None
+) -> Call:
+    if not isinstance(config, MoEConfig):
+        raise TypeError(
+            f"{check.caller}: config is a {type(config).__name__}; call moe(params, x, config), "
+            "route(params, x, config) or apply_experts(params, x, routing, config)"
+        )
+    check.floating("x", x)
+    if x.ndim == 0 or x.shape[-1] != config.dim:
+        width = x.shape[-1] if x.ndim else "none"
+        raise check.fail(f"x has width {width}, but config.dim is {config.dim}")
+    if mask is not None:
+        check.boolean("mask", mask, x.shape[:-1])
+        check.same_device("mask", mask, "x", x)
+        mask = mask.reshape(mask.numel())
+    if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
+        config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
+    ranks = None if axis is None else Ranks(axis, config)
+    return Call(check, config, masked(as_matrix(x), mask), mask, ranks)

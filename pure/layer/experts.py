@@ -1,0 +1,138 @@
+"""The layer's second half: the experts' weighted sum for a routing."""
+
+from typing import Any
+
+from torch import Tensor
+
+from puremoe.kernels.activations import activate
+from puremoe.kernels.precision import autocast, cast, wide
+from puremoe.pure.biases import token_biases_p
+from puremoe.pure.capacity import as_capacity, budget_rows, within_budget, within_capacity
+from puremoe.pure.checks import Checker
+from puremoe.pure.config import MoEConfig, Params, expert_shapes, shared_shapes
+from puremoe.pure.dispatch import Plan, as_matrix, sorted_plan, with_axes
+from puremoe.pure.experts import affine, experts_p
+from puremoe.pure.layer.call import Call, begin
+from puremoe.pure.layer.route import needs_rows
+from puremoe.pure.linear import linear
+from puremoe.pure.parallel.layout import Parallel
+from puremoe.pure.permute import combine_p, gather_p
+from puremoe.pure.routing import Routing, assignments, masked
+from puremoe.pure.sharding.mesh import Axis
+
+_check = Checker("moe")
+
+
+def apply_experts(
+    params: Params,
+    x: Tensor,
+    routing: Routing,
+    config: MoEConfig,
+    *,
+    axis: Axis | Parallel | None = None,
+) -> Tensor:
+    """Send each token through the experts that ``routing`` keeps, and sum their weighted outputs.
+
+    It reads ``params["experts"]``, and leaves any shared experts to you.
+
+    Args:
+        x: ``[T, D]``. It need not be what was routed.
+        routing: From ``route``, or any ``Routing(experts, weights)`` with the token axes of ``x``.
+            What exceeds the config's capacity or budget is dropped, by position.
+        axis: As for ``moe``.
+
+    >>> config = MoEConfig(dim=8, hidden=16, num_experts=4, router=TopK(2))
+    >>> routing = Routing(experts=torch.tensor([[3], [0]]), weights=torch.ones(2, 1))
+    >>> apply_experts(init_moe(key(0), config), torch.ones(2, 8), routing, config).shape
+    torch.Size([2, 8])
+    """
+    check = Checker("apply_experts")
+    call = begin(check, x, config, None, axis)
+    check.entries("params", params, ["experts"], exactly=False)
+    experts, weights, kept = assignments(check.caller, routing)
+    check.tensor("routing.experts", experts, (*x.shape[:-1], "K"))
+    check.same_device("routing.experts", experts, "x", x)
+    config, experts = call.config, as_matrix(experts)
+    kept = needs_rows(experts, as_matrix(kept), config)
+    if config.capacity is not None:
+        kept = within_capacity(experts, kept, config.capacity, config.gate_outputs)
+    if config.budget is not None:
+        kept = within_budget(kept, config.budget)
+    tokens = autocast(call.x)
+    own = ready_experts(call, params["experts"], tokens)
+    plan = plan_for(config, experts, kept)
+    return with_axes(weighted_sum(call, own, tokens, experts, plan, as_matrix(weights)), x)
+
+
+def ready_experts(call: Call, params: Any, tokens: Tensor) -> Any:
+    params = call.ranks.own(params) if call.ranks else params
+    if call.config.expert_fn is not None:
+        return params
+    shapes = call.ranks.shapes() if call.ranks else expert_shapes(call.config)
+    return call.ready("experts", params, shapes, tokens)
+
+
+def plan_for(config: MoEConfig, experts: Tensor, kept: Tensor, most: int | None = None) -> Plan:
+    """The plan for what a capacity and a budget have kept, in ``most`` rows or fewer."""
+    tokens, k = experts.shape
+    rows = tokens * k if most is None else min(tokens * k, most)
+    if config.capacity is not None:
+        capacity = as_capacity("moe", config.capacity)
+        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.gate_outputs, k)
+        rows = min(rows, config.num_experts * slots)
+    if config.budget is not None:
+        rows = min(rows, budget_rows(tokens, config.budget))
+    return sorted_plan(experts, kept, config.num_experts, rows)
+
+
+def weighted_sum(
+    call: Call, params: Any, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
+) -> Tensor:
+    if call.ranks:
+        return call.ranks.apply(local_sum, params, x, experts, plan, weights)
+    return local_sum(params, x, plan, weights, call.config)
+
+
+def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoEConfig) -> Tensor:
+    """The routed experts' weighted sum for ``x [T, D]``, on the fused kernels where they apply."""
+    weights, (targets, sources, offsets) = cast(weights, wide(x.dtype)), plan
+    if config.weighting == "before":
+        rows = on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
+        return combine_p(rows, None, targets, sources)
+    if config.expert_fn is not None or not isinstance(config.activation, str):
+        rows = on_rows(params, gather_p(x, None, targets, sources), offsets, config)
+        return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
+    return fused_experts(params, x, plan, weights, config.activation)
+
+
+def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activation: str) -> Tensor:
+    """The same for a named activation, with ``weights`` in at least float32."""
+    up, up_bias, down = params["up"], params.get("up_bias"), params["down"]
+    y, _ = experts_p(x, weights, up, up_bias, down, *plan, activation, False)
+    if "down_bias" not in params:
+        return y
+    return y + token_biases_p(params["down_bias"], weights, *plan)
+
+
+def on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> Tensor:
+    """The experts, unfused."""
+    if config.expert_fn is not None:
+        out = config.expert_fn(params, rows, offsets[1:] - offsets[:-1])
+        _check.floating("expert_fn's output", out, (len(rows), "D"))
+        return out
+    hidden = _activate(affine(rows, params["up"], params.get("up_bias"), offsets), config)
+    return affine(hidden, params["down"], params.get("down_bias"), offsets)
+
+
+def shared_experts(call: Call, params: Params, x: Tensor) -> Tensor:
+    config = call.config
+    params = call.ready("shared", params, shared_shapes(config), x)
+    y = linear(_activate(linear(x, params["up"]), config), params["down"])
+    return masked(y * linear(x, params["gate"]).sigmoid() if config.shared_gate else y, call.mask)
+
+
+def _activate(pre: Tensor, config: MoEConfig) -> Tensor:
+    f = config.activation
+    hidden = activate(pre, f) if isinstance(f, str) else f(pre)
+    _check.floating("the activation's output", hidden, (len(pre), pre.shape[1] // config.parts))
+    return cast(hidden, pre.dtype)  # Autocast runs some functions in float32.

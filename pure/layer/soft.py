@@ -1,0 +1,45 @@
+"""Soft MoE, whose experts work on weighted means of a sequence's tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.dense import over_tokens
+from puremoe.kernels.precision import cast
+from puremoe.pure.dispatch import Plan
+from puremoe.pure.layer.call import Call
+from puremoe.pure.layer.experts import on_rows, weighted_sum
+from puremoe.pure.linear import linear, linear_p
+from puremoe.pure.routers.scoring import Scoring, best
+from puremoe.pure.routing import Routing, masked
+from puremoe.pure.sort import sort_p
+
+
+def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tuple[Tensor, Routing]:
+    """Soft MoE on sequences of ``length`` tokens. Its routing sums each expert's slots."""
+    config, mask = call.config, call.mask
+    count, slots = config.num_experts, logits.shape[-1] // config.num_experts
+    sequences = len(x) // max(length, 1)
+    logits = masked(logits, mask)
+    bids = logits if mask is None else logits.where(mask[:, None], torch.finfo(logits.dtype).min)
+
+    def by_sequence(tokens: Tensor) -> Tensor:
+        return tokens.unflatten(0, (sequences, length))
+
+    inputs = over_tokens(linear_p, cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
+    rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
+    if call.ranks:  # Each slot travels as a token with one choice.
+        owners = torch.arange(count, device=x.device).repeat_interleave(sequences * slots)[:, None]
+        every = torch.ones_like(owners, dtype=torch.bool)
+        plan = Plan(*sort_p(owners, every, count, len(rows)))
+        rows = weighted_sum(call, params, rows, owners, plan, every.to(logits.dtype))
+    else:
+        offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device) * (sequences * slots)
+        rows = on_rows(params, rows, offsets, config)
+    outputs = rows.unflatten(0, (count, sequences, slots)).transpose(0, 1).flatten(1, 2)
+    y = linear(cast(by_sequence(logits.softmax(-1)), rows.dtype), outputs.mT).flatten(0, 1)
+    pooled = logits.unflatten(-1, (count, slots)).logsumexp(-1)
+    return masked(y, mask), Scoring(normalize=False).route(
+        pooled, best("Soft", pooled, count), mask
+    )
