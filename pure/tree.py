@@ -100,6 +100,22 @@ def owners(prefix: Structure, tree: Tree) -> list[int]:
     return [above(path) for path in flatten(tree)[1].paths()]
 
 
+def map_parts(
+    f: Callable[[Tree], Tree], rest: Callable[[Any], Any], x: Tree, is_part: Callable[[Any], bool]
+) -> Tree:
+    """``f`` of each outermost subtree that ``is_part``, and ``rest`` of every other leaf."""
+    return map(lambda node: f(node) if is_part(node) else rest(node), x, is_leaf=is_part)
+
+
+def is_prefix(prefix: Tree, tree: Tree) -> bool:
+    """As for ``broadcast``."""
+    try:
+        flatten_up_to(flatten(prefix, is_leaf=lambda x: x is None)[1], tree)
+    except ValueError:
+        return False
+    return True
+
+
 def paths(tree: Tree, root: str, *, is_leaf: IsLeaf = None) -> list[str]:
     """Each leaf's name as a user would type it, for error messages.
 

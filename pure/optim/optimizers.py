@@ -1,8 +1,9 @@
 """Adam, AdamW and SGD."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,7 +30,10 @@ class Step(Protocol):
 
 
 class Optimizer(NamedTuple):
-    """Two pure functions.
+    """Two pure functions. Your own may keep any pytree as their state.
+
+    If no entry's update needs another entry, set ``step.elementwise = True``. ``shard_optimizer``
+    then runs it on shards, with ``specs``, instead of on whole values.
 
     Attributes:
         init: ``init(params)`` gives the first state.
@@ -133,6 +137,19 @@ def sgd(
     return _optimizer(Recipe("sgd", lr, weight_decay, *options, momentum))
 
 
+@dataclass(frozen=True, eq=False)
+class _Step:
+    recipe: Recipe
+    recent: Recent
+
+    elementwise = True
+
+    def __call__(
+        self, params: Tree, grads: Tree, state: OptimizerState, **options: Any
+    ) -> tuple[Tree, OptimizerState]:
+        return step(self.recipe, self.recent, params, grads, state, **options)
+
+
 def _optimizer(recipe: Recipe) -> Optimizer:
     check_recipe(recipe)
-    return Optimizer(partial(init, recipe), partial(step, recipe, Recent()))
+    return Optimizer(partial(init, recipe), _Step(recipe, Recent()))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Leaves
 from puremoe.pure.optim.optimizers import Optimizer
 from puremoe.pure.optim.recipe import difference
-from puremoe.pure.optim.state import OptimizerState
+from puremoe.pure.optim.state import OptimizerState, float_problem
 from puremoe.pure.optim.step import have_memory, is_transformed
+from puremoe.pure.parallel.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
 from puremoe.pure.sharding.process import ProcessMesh
@@ -29,7 +31,7 @@ class ShardedOptimizer(NamedTuple):
 
     init: Callable[[Tree], OptimizerState]
     step: Callable[..., tuple[Tree, OptimizerState]]
-    state_specs: OptimizerState
+    state_specs: Tree
 
 
 class _Cut(NamedTuple):
@@ -39,12 +41,50 @@ class _Cut(NamedTuple):
     dim: int | None
 
 
-def state_specs(state: OptimizerState, specs: Tree) -> OptimizerState:
-    """The specs of an optimizer's ``state``, if its parameters have ``specs``."""
-    if not isinstance(state, OptimizerState):
-        raise TypeError(f"state_specs: state is a {type(state).__name__}; pass what init returned")
-    slots = [specs if tree.leaves(slot) else P() for slot in (state.mu, state.nu, state.residual)]
-    return OptimizerState(P(), *slots, P())  # type: ignore[arg-type, call-arg]
+def state_specs(state: Tree, specs: Tree) -> Tree:
+    """The specs of an optimizer's ``state``, if its parameters have ``specs``.
+
+    Each part of the state that has the parameters' structure gets theirs. Scalars, and all that
+    lies outside such a part, are replicated.
+    """
+    if isinstance(state, OptimizerState):
+        slots = [specs if tree.leaves(x) else P() for x in (state.mu, state.nu, state.residual)]
+        return OptimizerState(P(), *slots, P())  # type: ignore[arg-type, call-arg]
+
+    def of_part(part: Tree) -> Tree:
+        leaves, structure = tree.flatten(part)
+        pairs = zip(leaves, leaf_specs("state_specs", specs, part, "state"), strict=True)
+        return tree.unflatten(structure, [spec if _shape(x) else P() for x, spec in pairs])
+
+    return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, specs))
+
+
+def _specs_for(optimizer: Optimizer, stand_ins: Tree, specs: Tree) -> Tree:
+    """The state's specs, where only a leaf with its parameter's shape is cut."""
+    state = optimizer.init(stand_ins)
+    if isinstance(state, OptimizerState) and _is_elementwise(optimizer):
+        return state_specs(state, specs)
+
+    def of_leaf(p: Tensor, spec: P, kept: Tree) -> Tree:
+        return tree.map(lambda x: spec if _shape(x) == _shape(p) else P(), kept)
+
+    of_part = partial(tree.map, of_leaf, stand_ins, specs)
+    return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, stand_ins))
+
+
+def _is_elementwise(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.step, "elementwise", False)
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    return tuple(x.shape) if isinstance(x, Tensor) else ()
+
+
+def _whole_stand_in(p: Tensor, spec: P, mesh: Mesh) -> Tensor:
+    shape = list(p.shape)
+    for dim, axes in enumerate(spec.dims if isinstance(mesh, ProcessMesh) else ()):
+        shape[dim] *= math.prod(mesh.shape[axis] for axis in axes)
+    return p.new_empty(shape, device="meta")
 
 
 def shard_optimizer(
@@ -56,7 +96,8 @@ def shard_optimizer(
     values are those of ``optimizer``, so a checkpoint of either loads into the other.
 
     Args:
-        optimizer: Such as ``adamw(...)``.
+        optimizer: Such as ``adamw(...)``. One of your own that is not marked as elementwise gets
+            whole values at each step, so only its state at rest is divided.
         params: What this process holds of them (see ``to_local``). Only their shapes are kept.
         mesh: The mesh that ``init`` and ``step`` will run on.
         specs: Those of the parameters, and of their gradients.
@@ -72,13 +113,17 @@ def shard_optimizer(
     if not set(summed) <= set(axes):
         raise ValueError(f"{_WHO}: sum_over is {summed}, but must be among the axes {axes}")
     leaves, structure = tree.flatten(params)
-    # Empty leaves show which parts the state has, and check the dtypes, without its memory.
-    outline = optimizer.init(
-        tree.map(lambda p: p.new_empty(0) if isinstance(p, Tensor) else p, params)
-    )
     own, names = leaf_specs(_WHO, specs, params, "params"), tree.paths(params, "params")
     cuts = [_cut(*row, mesh, axes) for row in zip(names, leaves, own, strict=True)]
     finer = tree.unflatten(structure, map(_finer, own, cuts))
+    # Stand-ins show which parts the state has, and check the dtypes, without its memory.
+    if _is_elementwise(optimizer):
+        empty = tree.map(lambda p: p.new_empty(0), params)
+        layout = _specs_for(optimizer, empty, finer)
+    else:
+        whole = [_whole_stand_in(p, spec, mesh) for p, spec in zip(leaves, own, strict=True)]
+        layout = _specs_for(optimizer, tree.unflatten(structure, whole), finer)
+        optimizer = on_whole_values(optimizer, finer, layout)
 
     def move(f: Callable[[list[Tensor], str, int | None], Any], values: Tree, order: Any) -> Tree:
         """Apply a collective along each axis in turn, to all the leaves that are cut alike."""
@@ -127,10 +172,12 @@ def shard_optimizer(
             tree.map(Tensor.copy_, params, new_params)
         return params, state
 
-    return ShardedOptimizer(init, step, state_specs(outline, finer))
+    return ShardedOptimizer(init, step, layout)
 
 
 def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:
+    if problem := float_problem(x):
+        raise TypeError(f"{_WHO}: {name} {problem}")
     check_spec(_WHO, name, x, spec, mesh.shape)
     free = tuple([axis for axis in axes if axis not in spec.axes])
     dims = [*spec.dims, *[()] * (x.ndim - len(spec.dims))]

@@ -1,5 +1,6 @@
 """Moving experts between ranks, so that each rank gets about as many tokens."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
     ``moe`` refuses these parameters a router that goes by numbers, such as ``Hash`` or ``Replay``.
 
     Args:
-        x: A layer's parameters, an optimizer's state for them, or a tensor ``[E]`` such as a bias.
+        x: A layer's parameters, any optimizer's state for them, or a tensor ``[E]`` such as a bias.
         order: From ``place_experts``. For a whole model, a prefix of its parameters that has an
             order in place of each layer, and ``None`` in place of all else.
         config: The layer.
@@ -87,6 +88,7 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
         }
         return x._replace(**moved)
 
+    order = _for_each_part(order, x)
     leaves, structure = tree.flatten(x)
     orders, prefix = tree.flatten(order, is_leaf=lambda node: node is None)
     try:
@@ -107,6 +109,26 @@ def move_experts(x: Tree, order: Tree, config: MoEConfig, *, specs: Tree = None)
         if one is not None and is_layer(layer):
             mark(layer)
     return result
+
+
+def _for_each_part(order: Tree, x: Tree) -> Tree:
+    """``order``, repeated for each part of any optimizer's state that is like the parameters."""
+    is_part = is_layer if isinstance(order, Tensor) else partial(tree.is_prefix, order)
+    if (
+        isinstance(x, Tensor)
+        or is_part(x)
+        or not any(map(is_part, tree.leaves(x, is_leaf=is_part)))
+    ):
+        return order
+
+    def stays(leaf: Any) -> None:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            raise _check.fail(
+                f"x has a tensor of shape {list(leaf.shape)} outside its layers, which may have "
+                "rows for the experts. Pass a tree of orders that has None for what stays."
+            )
+
+    return tree.map_parts(lambda _: order, stays, x, is_part)
 
 
 def _gate_rows(config: MoEConfig) -> tuple[str, ...]:

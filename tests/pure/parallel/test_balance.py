@@ -136,7 +136,7 @@ def test_a_move_that_could_change_the_function_is_refused():
         ((params, order, grouped), "may choose by an expert's number"),
         ((params, order, replace(CONFIG, gate=lambda p, x: x)), "which parameters of the gate"),
         ((params, order.clamp(max=6), CONFIG), "must name each expert once"),
-        (({"layer": params}, order, CONFIG), "a tree of orders"),
+        (({"layer": params, "more": order}, order, CONFIG), "a tree of orders"),
         ((params, [order], CONFIG), "order is not a prefix"),
         ((torch.ones(4), order, CONFIG), r"x has shape \[4\] .* pass specs"),
     ]:

@@ -173,3 +173,70 @@ def test_bad_arguments_are_refused():
         make({"n": 3})
     with pytest.raises(ValueError, match=r'grads has nothing for params\["w"\]'):
         make().step(params, {"v": torch.ones(4)}, None)
+
+
+def own_optimizer(direction, elementwise=False):
+    """Momentum in a dict, beside a count and a statistic that has no parameter's shape."""
+
+    def init(params):
+        sums = tree_map(lambda p: torch.zeros((), dtype=p.dtype), params)
+        return {"mean": tree_map(torch.zeros_like, params), "sums": sums, "count": 0}
+
+    def step(params, grads, state, **options):
+        mean = tree_map(lambda m, g: 0.5 * m + g, state["mean"], grads)
+        params = tree_map(lambda p, m: p - direction(m), params, mean)
+        sums = state["sums"] if elementwise else tree_map(torch.sum, mean)
+        return params, {"mean": mean, "sums": sums, "count": state["count"] + 1}
+
+    if elementwise:
+        step.elementwise = True
+    return pm.Optimizer(init, step)
+
+
+def orthogonalised(m):
+    if m.ndim < 2:
+        return m / m.norm()
+    u, _, v = torch.linalg.svd(m, full_matrices=False)
+    return u @ v
+
+
+@pytest.mark.parametrize("rule", ["sign", "orthogonal"])
+@on("simulated", "gloo")
+def test_your_own_optimizer_gives_its_unsharded_update(world, rule):
+    own = own_optimizer(torch.sign, True) if rule == "sign" else own_optimizer(orthogonalised)
+    mesh, params, steps = world.mesh(dp=2, ep=2), draw(world), [draw(world), draw(world)]
+    shards = pm.to_local(params, mesh, SPECS)
+    sharded = pm.shard_optimizer(own, shards, mesh, SPECS, axis="dp", sum_over=())
+    assert sharded.state_specs["mean"]["copied"] == P(None, "dp")
+
+    def run(optimizer, params, steps):
+        state = optimizer.init(params)
+        for grads in steps:
+            params, state = optimizer.step(params, grads, state)
+        return params, state
+
+    specs = {"in_specs": (SPECS, [SPECS, SPECS]), "out_specs": (SPECS, sharded.state_specs)}
+    actual = pm.shard_map(lambda *args: run(sharded, *args), mesh, **specs)(params, steps)
+    torch.testing.assert_close(actual, run(own, params, steps))
+
+
+def test_any_state_has_specs_and_moves_with_its_experts():
+    config, order = pm.MoEConfig(4, 3, 4, pm.TopK(2)), torch.tensor([2, 0, 3, 1])
+    layer, specs = pm.init_moe(pm.key(0), config), pm.moe_specs(config, "ep")
+    state = {"means": [layer, like(layer, 1)], "count": torch.tensor(3)}
+    each = {"router": {"weight": P()}, "experts": specs["experts"]}
+    laid_out = pm.state_specs(state, specs)
+    assert laid_out == {"means": [each, each], "count": P()}
+
+    def move(state):
+        return pm.move_experts(state, order, config, specs=laid_out)
+
+    moved = pm.shard_map(move, pm.simulated_mesh(ep=2), in_specs=(laid_out,), out_specs=laid_out)
+    torch.testing.assert_close(moved(state), tree_map(lambda x: x[order] if x.ndim else x, state))
+
+    model = {"layer": layer, "embedding": randn(4, 4)}
+    found = pm.move_experts(
+        {"mean": model, "count": 3}, {"layer": order, "embedding": None}, config
+    )
+    expected = {**model, "layer": tree_map(lambda x: x[order], layer)}
+    torch.testing.assert_close(found, {"mean": expected, "count": 3})
