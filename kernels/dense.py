@@ -1,7 +1,7 @@
 """An ordinary product with a chosen result dtype, and its gradients.
 
-The gradients are written with any ``product`` that acts as ``linear`` does: a kernel passes that
-function, and a derivative rule the primitive around it. Autocast would round the operands of ``@``.
+Autocast would round the operands of ``@``, so the gradients are written with any ``product`` that
+acts like it: a kernel passes ``matmul``, and a derivative rule one that can be differentiated.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
 
-Product = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+Product = Callable[[Tensor, Tensor], Tensor]
 
 _BLOCK = 256
 
@@ -39,13 +39,18 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(a, b, out=a.new_empty(0))
+
+
 def common_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     """What a wide result's cotangent is rounded to: the operands' dtype, like every cotangent."""
     return x.dtype if x.dtype == weight.dtype else wide(x.dtype, weight.dtype)
 
 
 def input_gradient(product: Product, g: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return cast(product(g, cast(weight, g.dtype).mT, g.dtype), dtype)
+    dx = cast(product(_tokens(g, weight.ndim - 2), cast(weight, g.dtype)), dtype)
+    return dx if dx.ndim == g.ndim else dx.reshape(*g.shape[:-1], weight.shape[-1])
 
 
 def weight_gradient(
@@ -63,10 +68,10 @@ def over_tokens(product: Product, a: Tensor, b: Tensor) -> Tensor:
     """
     tokens = a.shape[-2]
     if tokens < _BLOCK or tokens % _BLOCK == 0:
-        return product(a.mT, b.mT, a.dtype)
+        return product(a.mT, b)
     sizes = [tokens - tokens % _BLOCK, tokens % _BLOCK]
     (a, a_tail), (b, b_tail) = a.split(sizes, -2), b.split(sizes, -2)
-    return product(a.mT, b.mT, a.dtype) + product(a_tail.mT, b_tail.mT, a.dtype)
+    return product(a.mT, b) + product(a_tail.mT, b_tail)
 
 
 @cache

@@ -82,7 +82,7 @@ class Checker:
     def entries(
         self, name: str, params: Any, keys: Collection[str], *, exactly: bool = True
     ) -> None:
-        if not isinstance(params, (Mapping, torch.nn.ParameterDict)):
+        if not isinstance(params, (dict, Mapping, torch.nn.ParameterDict)):
             raise TypeError(
                 f"{self.caller}: {name} is a {type(params).__name__}; pass a dict from init_moe"
             )

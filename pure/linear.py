@@ -15,44 +15,45 @@ from puremoe.pure.primitive import Operation, batch_at, primitive
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """``x @ weight.mT``."""
-    return linear_p(x, weight, x.dtype)
+    return _linear_p(x, weight, x.dtype)
 
 
 def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """The same in at least float32, without keeping a wide copy of ``x`` for the backward pass."""
-    return linear_p(x, weight, wide(x.dtype, weight.dtype))
+    return _linear_p(x, weight, wide(x.dtype, weight.dtype))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b``, which autocast does not touch."""
+    return _linear_p(a, b.mT, a.dtype)
 
 
 def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
     x, weight, dtype = args
     if in_dims[1] is None:
         at = weight.ndim - 2
-        return linear_p(batch_at(x, in_dims[0], size, at), weight, dtype), at
-    return linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size), dtype), 0
+        return _linear_p(batch_at(x, in_dims[0], size, at), weight, dtype), at
+    return _linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size), dtype), 0
 
 
 def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
     g = cast(g, dense.common_dtype(x, weight))
     # The primitive costs the host more, and is needed only to keep autocast out.
-    product = linear_p if is_autocasting(g.device) else _matmul
+    product = matmul if is_autocasting(g.device) else torch.matmul
     return [
         dense.input_gradient(product, g, weight, x.dtype) if needs[0] else None,
         dense.weight_gradient(product, g, x, weight.ndim - 2, weight.dtype) if needs[1] else None,
     ]
 
 
-def _matmul(x: Tensor, weight: Tensor, _: torch.dtype) -> Tensor:
-    if x.ndim == weight.ndim:
-        return x @ weight.mT
-    return (x.flatten(weight.ndim - 2, -2) @ weight.mT).view(*x.shape[:-1], weight.shape[-2])
-
-
 def _jvp(tangents: Sequence[Any], x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     pairs = (tangents[0], weight), (x, tangents[1])
-    return reduce(add, [linear_p(a, b, dtype) for a, b in pairs if a is not None and b is not None])
+    return reduce(
+        add, [_linear_p(a, b, dtype) for a, b in pairs if a is not None and b is not None]
+    )
 
 
-linear_p: Operation = primitive(
+_linear_p: Operation = primitive(
     "linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor",
     kernel=dense.linear,
     fake=lambda x, weight, dtype: x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=dtype),

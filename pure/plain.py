@@ -14,7 +14,7 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.routing import logits_gradient, weigh
 from puremoe.pure import experts
 from puremoe.pure.fused import LastUse, spread, vjp_through
-from puremoe.pure.linear import linear_p, wide_linear
+from puremoe.pure.linear import matmul, wide_linear
 from puremoe.pure.matmul import fold_batch
 from puremoe.pure.primitive import Operation, primitive
 from puremoe.pure.routers.scoring import best
@@ -47,9 +47,9 @@ def _unfused_backward(up: Tensor, down: Tensor, gate: Tensor, x: Tensor, *rest: 
     dtype = dense.common_dtype(x, gate)
     g = logits_gradient(d_logits, d_probs, d_weights, probs, weights, chosen, normalize, dtype)
     if needs[2]:
-        grads.append(dense.weight_gradient(linear_p, g, x, keep, gate.dtype))
+        grads.append(dense.weight_gradient(matmul, g, x, keep, gate.dtype))
     if needs[3]:
-        grads.append(cast(dx, x.dtype) + dense.input_gradient(linear_p, g, gate, x.dtype))
+        grads.append(cast(dx, x.dtype) + dense.input_gradient(matmul, g, gate, x.dtype))
     return grads
 
 

@@ -74,16 +74,19 @@ class RouterTraits(NamedTuple):
     rows: Callable[[int, int], int] | None = None
 
 
+_NOTHING = RouterTraits()
+
+
 class Declared:
     """A router whose traits are not inherited: a subclass may break any of them."""
 
     def __init_subclass__(cls) -> None:
         if "traits" not in vars(cls):
-            cls.traits = RouterTraits()  # type: ignore[attr-defined]
+            cls.traits = _NOTHING  # type: ignore[attr-defined]
 
 
 def traits_of(router: Any) -> RouterTraits:
-    return getattr(router, "traits", RouterTraits())
+    return getattr(router, "traits", _NOTHING)
 
 
 def assignments(caller: str, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:

@@ -66,11 +66,11 @@ def backward(
         d_logits, d_probs, d_weights, probs, weights, chosen, normalize, dtype
     )
     if needs[2]:
-        grads.append(dense.weight_gradient(dense.linear, g, x, keep, gate.dtype))
+        grads.append(dense.weight_gradient(dense.matmul, g, x, keep, gate.dtype))
     if dx is None:
         return grads
     if gate.ndim == 2 and x.dtype == gate.dtype:
         dx.flatten(0, -2).addmm_(g.flatten(0, -2), gate)
     else:
-        dx += dense.input_gradient(dense.linear, g, gate, x.dtype)
+        dx += dense.input_gradient(dense.matmul, g, gate, x.dtype)
     return [*grads, dx]

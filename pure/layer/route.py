@@ -55,11 +55,11 @@ def choose(
     call: Call, gate: Any, router: Router, bias: Tensor | None, key: Tensor | None
 ) -> Routing:
     """The router's choices, less what the capacity and the budget drop."""
-    config, traits, mask = call.config, traits_of(router), call.mask
-    logits = gate_logits(call, gate)
+    config, mask, logits = call.config, call.mask, gate_logits(call, gate)
+    needs_all_tokens = call.ranks and not traits_of(router).per_token
     if isinstance(router, Replay):
         router = partial(router, in_place_of=config.router)
-    if call.ranks and not traits.per_token:
+    if call.ranks and needs_all_tokens:
         router = call.ranks.with_all_tokens(router)
     routing = router(logits, mask=mask, bias=bias, key=key)
     if type(router) is not TopK:  # A user's router may have slipped, or ignored the mask.

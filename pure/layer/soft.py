@@ -10,7 +10,7 @@ from puremoe.kernels.precision import cast
 from puremoe.pure.dispatch import Plan
 from puremoe.pure.layer.call import Call
 from puremoe.pure.layer.experts import on_rows, weighted_sum
-from puremoe.pure.linear import linear, linear_p
+from puremoe.pure.linear import linear, matmul
 from puremoe.pure.routers.scoring import Scoring, best
 from puremoe.pure.routing import Routing, masked
 from puremoe.pure.sort import sort_p
@@ -27,7 +27,7 @@ def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tupl
     def by_sequence(tokens: Tensor) -> Tensor:
         return tokens.unflatten(0, (sequences, length))
 
-    inputs = over_tokens(linear_p, cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
+    inputs = over_tokens(matmul, cast(by_sequence(bids).softmax(1), x.dtype), by_sequence(x))
     rows = inputs.unflatten(1, (count, slots)).transpose(0, 1).flatten(0, 2)
     if call.ranks:  # Each slot travels as a token with one choice.
         owners = torch.arange(count, device=x.device).repeat_interleave(sequences * slots)[:, None]

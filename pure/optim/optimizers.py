@@ -1,9 +1,8 @@
 """Adam, AdamW and SGD."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -137,19 +136,6 @@ def sgd(
     return _optimizer(Recipe("sgd", lr, weight_decay, *options, momentum))
 
 
-@dataclass(frozen=True, eq=False)
-class _Step:
-    recipe: Recipe
-    recent: Recent
-
-    elementwise = True
-
-    def __call__(
-        self, params: Tree, grads: Tree, state: OptimizerState, **options: Any
-    ) -> tuple[Tree, OptimizerState]:
-        return step(self.recipe, self.recent, params, grads, state, **options)
-
-
 def _optimizer(recipe: Recipe) -> Optimizer:
     check_recipe(recipe)
-    return Optimizer(partial(init, recipe), _Step(recipe, Recent()))
+    return Optimizer(partial(init, recipe), partial(step, recipe, Recent()))

@@ -71,6 +71,9 @@ def step(
     return params, state
 
 
+step.elementwise = True  # type: ignore[attr-defined]
+
+
 def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, OptimizerState]:
     scalars, rules = _prepare(call, groups)
     columns = [list(column) for column in leaves.columns[1:]]

@@ -73,7 +73,9 @@ def _specs_for(optimizer: Optimizer, stand_ins: Tree, specs: Tree) -> Tree:
 
 
 def _is_elementwise(optimizer: Optimizer) -> bool:
-    return getattr(optimizer.step, "elementwise", False)
+    step = optimizer.step
+    inner = step.func if isinstance(step, partial) else None
+    return getattr(step, "elementwise", getattr(inner, "elementwise", False))
 
 
 def _shape(x: Any) -> tuple[int, ...]:

@@ -128,7 +128,7 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
     if (adjusts_gradient) {
       for (int k = 0; k < LINE; ++k) g[k] *= step.grad_scale;
       if (step.l2)
-        for (int k = 0; k < LINE; ++k) g[k] += step.l2 * step.finite_part(get(PARAM, k));
+        for (int k = 0; k < LINE; ++k) g[k] += step.l2 * finite_part(get(PARAM, k));
     }
     for (int k = 0; k < LINE; ++k) v[k] = mad(step.b2, get(NU, k), step.a2 * g[k] * g[k]);
     for (int k = 0; k < LINE; ++k) roots[j][k] = deferred(k) ? v[k] : root(v[k]);
@@ -145,7 +145,7 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
     for (int k = 0; k < LINE; ++k) {
       if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
       p[k] = from_line<Stored>(in[PARAM] + at, k);
-      const Floats decay = step.shrink * step.finite_part(p[k]);
+      const Floats decay = step.shrink * finite_part(p[k]);
       p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), decay);
     }
     to_line<Stored>(out[PARAM] + at, p);

@@ -130,6 +130,15 @@ INLINE Floats root_by_multiplying(Floats x) {
 #endif
 }
 
+// Step::finite_part, which AVX-512 has as one instruction: its table maps NaN and infinity to zero.
+INLINE Floats finite_part(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_fixupimm_ps(x, x, _mm512_set1_epi32(0x00880088), 0);
+#else
+  return Step<float>::finite_part(x);
+#endif
+}
+
 INLINE Floats from_bfloat(Shorts x) { return Floats(widen(x) << 16); }
 
 // The nearest bfloat16, ties to even, in each word's high half. A NaN's low half must be zero.
