@@ -40,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return torch.matmul(a, b, out=a.new_empty(0))
+    return linear(a, b.mT, a.dtype)
 
 
 def common_dtype(x: Tensor, weight: Tensor) -> torch.dtype:

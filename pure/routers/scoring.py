@@ -94,10 +94,11 @@ class Scoring(Declared):
             weights = probs.gather(-1, experts)
         if isinstance(self.scale, Tensor) or self.scale != 1:
             weights = weights * self.scale
-        kept = torch.ones(experts.shape, dtype=torch.bool, device=experts.device)
-        if mask is not None:
-            kept = kept & mask[..., None]
-        real = kept[..., 0].clone()  # A router built on this one may drop choices in place.
-        chosen = real[..., None].expand(kept.shape)
+        if mask is None:
+            real = torch.ones(experts.shape[:-1], dtype=torch.bool, device=experts.device)
+        else:
+            real = mask.clone()
+        chosen = real[..., None].expand(experts.shape)
+        kept = chosen.clone()  # A router built on this one may drop choices in place.
         routing = Routing(experts, masked(weights, mask), kept, logits, probs, real, logits, chosen)
         return each_field(guarded, routing) if is_severing() else routing

@@ -245,11 +245,11 @@ def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
     "file", ["kernels/dense.py", "kernels/reference/adam.py", "pure/linear.py"]
 )
 def test_a_changed_rule_changes_the_compilers_key(file, tmp_path):
-    copy, code = tmp_path / "puremoe", "import puremoe.pure.linear as x; print(x.linear_p)"
+    copy, code = tmp_path / "puremoe", "import puremoe.pure.linear as x; print(x._linear_p)"
     shutil.copytree(Path(pm.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so"))
     (copy / file).write_text((copy / file).read_text() + "# Changed.\n")
     name = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip()
-    assert name.startswith("puremoe.linear.") and name != str(pm.pure.linear.linear_p)
+    assert name.startswith("puremoe.linear.") and name != str(pm.pure.linear._linear_p)
 
 
 @pytest.mark.parametrize(
