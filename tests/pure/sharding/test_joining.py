@@ -36,6 +36,11 @@ def gpus(count, current=0):
         yield
 
 
+def wait_for_all():
+    """gloo fails on a rank that is still connecting when another closes the group."""
+    dist.all_reduce(torch.zeros(1))
+
+
 def launched(rank, size, per_host):
     env = {"RANK": rank, "WORLD_SIZE": size}
     env |= {"LOCAL_RANK": rank % per_host, "LOCAL_WORLD_SIZE": per_host}
@@ -69,6 +74,7 @@ def test_a_rank_takes_the_gpu_of_its_local_rank_unless_the_program_chose(world):
                 with pm.process_mesh(a=4, backend=GLOO_ON_GPUS, timeout=PATIENCE) as mesh:
                     assert mesh.device == torch.device("cuda", expected[rank])
                     assert torch.cuda.current_device() == expected[rank]
+                    wait_for_all()
 
 
 def test_the_commands_take_the_gpu_of_the_local_rank():
@@ -82,6 +88,7 @@ def test_groups_do_not_inherit_the_device_that_would_connect_them(world):
     with bound_to(0), pm.process_mesh(a=2, b=2, backend="gloo", timeout=PATIENCE) as mesh:
         assert [group.bound_device_id for group in mesh.device_mesh.get_all_groups()] == [None] * 2
         assert dist.group.WORLD.bound_device_id == torch.device("cuda", 0)
+        wait_for_all()
 
 
 @pytest.mark.skipif(
