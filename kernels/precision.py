@@ -1,5 +1,7 @@
 """Which dtype to compute in."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,10 @@ def double_device(device: torch.device) -> torch.device:
     return device if widest(device) == torch.float64 else torch.device("cpu")
 
 
-def double(x: Tensor) -> Tensor:
+def double(x: Any) -> Any:
+    """A tensor in float64, on its ``double_device``. A number already is."""
+    if not isinstance(x, Tensor):
+        return x
     return (x if widest(x.device) == torch.float64 else x.cpu()).double()
 
 

@@ -274,14 +274,12 @@ def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
 
 
-matmul_precision = partial(_require("_C._get_fp32_precision_getter"), "cuda", "matmul")
+_fp32_precision = partial(_require("_C._get_fp32_precision_getter"), "cuda")
+matmul_precision = partial(_fp32_precision, "matmul")
 
 # The settings that choose torch's kernels. Their public names take a microsecond each to read.
 FLAGS: list[Callable[[], Any]] = [
-    *(
-        partial(_require("_C._get_fp32_precision_getter"), "cuda", op)
-        for op in ("matmul", "conv", "rnn")
-    ),
+    *(partial(_fp32_precision, op) for op in ("matmul", "conv", "rnn")),
     *(
         _require(f"_C._get_{name}")
         for name in (

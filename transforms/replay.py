@@ -47,9 +47,8 @@ class Replay:
             self.inputs[i] = self.inputs[i].clone()
 
         try:
-            usage, self.constants = rehearse(
-                self._rehearse, self.inputs
-            )  # Kept alive for the graph.
+            # The graph reads the constants by address, so they must stay alive.
+            usage, self.constants = rehearse(self._rehearse, self.inputs)
             self.replay, outputs = graphs.capture(self.device, self._run, self.inputs)
         except graphs.HostSynchronisation as error:
             raise RuntimeError(

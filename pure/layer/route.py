@@ -56,10 +56,10 @@ def choose(
 ) -> Routing:
     """The router's choices, less what the capacity and the budget drop."""
     config, mask, logits = call.config, call.mask, gate_logits(call, gate)
-    needs_all_tokens = call.ranks and not traits_of(router).per_token
+    given = router
     if isinstance(router, Replay):
         router = partial(router, in_place_of=config.router)
-    if call.ranks and needs_all_tokens:
+    if call.ranks and not traits_of(given).per_token:
         router = call.ranks.with_all_tokens(router)
     routing = router(logits, mask=mask, bias=bias, key=key)
     if type(router) is not TopK:  # A user's router may have slipped, or ignored the mask.

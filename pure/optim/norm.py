@@ -52,8 +52,7 @@ def clip_by_global_norm(
     """
     check_scalar("clip_by_global_norm", "max_norm", max_norm, below=None)
     norm, dtype, device, cuts = _measure("clip_by_global_norm", grads, specs)
-    limit = double(max_norm) if isinstance(max_norm, Tensor) else max_norm
-    factor = clip_factor(norm, limit).to(dtype)
+    factor = clip_factor(norm, double(max_norm)).to(dtype)
     factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
     leaves, structure = tree.flatten(grads)
     pairs = zip(leaves, cuts, strict=True)

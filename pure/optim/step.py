@@ -144,7 +144,7 @@ def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
         squares = _squares(call, groups)
 
     scale = 1.0 if call.loss_scale is None else call.loss_scale
-    unscale = 1 / (double(scale) if isinstance(scale, Tensor) else scale)
+    unscale = 1 / double(scale)
     max_norm = math.inf if recipe.max_grad_norm is None else recipe.max_grad_norm
     pairs, chosen = settings(recipe, call.params, count)
     hyper = stack([recipe.b1, recipe.b2, recipe.eps, unscale, max_norm, *pairs], count.device)
@@ -170,8 +170,8 @@ def _outcome(call: _Call, squares: Tensor | None) -> tuple[Tensor | int, Tensor 
     if squares is None:
         return 1, None
     norm, taken = root(squares), squares < math.inf if _may_skip(call) else 1
-    if (scale := call.loss_scale) is not None:
-        norm = norm / (double(scale) if isinstance(scale, Tensor) else scale)
+    if call.loss_scale is not None:
+        norm = norm / double(call.loss_scale)
     return taken, norm.float().to(call.state.count.device)
 
 

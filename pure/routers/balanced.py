@@ -87,8 +87,7 @@ class TokenRounding(Declared):
     ) -> Routing:
         logits, scoring = prepare("TokenRounding", logits, mask, bias), Scoring(normalize=False)
         tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
-        ranks = logits if bias is None else scoring.scores(logits.detach()) + bias
-        experts = best("TokenRounding", ranks, max(count, self.k))
+        experts = best("TokenRounding", scoring.ranks(logits, bias), max(count, self.k))
         routing = scoring.route(logits, experts, mask)
         wants = (experts.argsort(-1) < self.k) & routing.mask[..., None]
         loads = wants.reshape(tokens, count).sum(0)
@@ -148,9 +147,7 @@ class Sinkhorn(Scoring):
         for _ in range(self.iterations):
             loads = (logs + shift).log_softmax(-1).where(counted, -math.inf).logsumexp(0)
             shift = shift - loads.nan_to_num(0, 0, 0)
-        ranks = logits.detach() + shift
-        if bias is not None:
-            ranks = self.scores(ranks) + bias
+        ranks = self.ranks(logits.detach() + shift, bias)
         return self.route(logits, best("Sinkhorn", ranks, self.k), mask)
 
 

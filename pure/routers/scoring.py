@@ -74,6 +74,10 @@ class Scoring(Declared):
             return logits
         return logits.sigmoid() if self.score == "sigmoid" else logits.softmax(-1)
 
+    def ranks(self, logits: Tensor, bias: Tensor | None) -> Tensor:
+        """What experts are chosen by. Logits have the scores' order, and saturate into no ties."""
+        return logits if bias is None else self.scores(logits.detach()) + bias
+
     def rescales(self, k: int) -> bool:
         """Whether the ``k`` weights are made to sum to 1."""
         return self.score == "softmax_after" or (

@@ -96,11 +96,9 @@ class TopK(Scoring):
         self.check(logits.shape[-1])
         if self.noise or self.jitter:
             logits = masked(self._perturbed(logits, key), mask)
-        ranks = logits  # Every score rises with its logit, and logits do not saturate into ties.
-        if bias is not None or self.groups:
-            scores = self.scores(logits.detach())
-            ranks = scores if bias is None else scores + bias
+        ranks = self.ranks(logits, bias)
         if self.groups and self.keep_groups:
+            ranks = self.scores(logits.detach()) if bias is None else ranks  # A group sums scores.
             ranks = self._within_best_groups(ranks, self.groups, self.keep_groups)
         routing = self.route(logits, best("TopK", ranks, self.k), mask)
         return routing if logits is clean else routing._replace(clean_logits=clean)

@@ -88,7 +88,7 @@ class TopP(Declared):
         key: Tensor | None = None,
     ) -> Routing:
         logits, scoring = prepare("TopP", logits, mask, bias), Scoring(normalize=False)
-        ranks = logits if bias is None else scoring.scores(logits.detach()) + bias
+        ranks = scoring.ranks(logits, bias)
         routing = scoring.route(logits, best("TopP", ranks, self.max_k or logits.shape[-1]), mask)
         probs = routing.weights.detach()
         kept = routing.kept & ~(probs.cumsum(-1) - probs >= self.p)
