@@ -32,20 +32,22 @@ class Frozen(Tensor):
     def __torch_function__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.as_plain_tensors():
             result = f(*args, **kwargs or {})
-        return mark_frozen(result) if _stays_frozen(f, args) else result
+        return (
+            mark_frozen(result) if _stays_frozen(f, [*args, *(kwargs or {}).values()]) else result
+        )
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self.clone()  # type: ignore[return-value]
 
 
-def _stays_frozen(f: Any, args: Any) -> bool:
+def _stays_frozen(f: Any, operands: list[Any]) -> bool:
     """What is scaled, cast or added up by hand does. ``p - lr * g`` does not."""
     if f in _PRODUCTS:
         return True
     if f in _SUMS:
-        terms = args[0] if f is torch.stack else args
+        terms = [y for x in operands for y in (x if isinstance(x, (list, tuple)) else [x])]
         return all(isinstance(x, Frozen) for x in terms if isinstance(x, Tensor))
-    return f in _CONVERSIONS and len(args) > 0 and isinstance(args[0], Frozen)
+    return f in _CONVERSIONS and isinstance(operands[0], Frozen)
 
 
 def mark_frozen(x: Any) -> Any:

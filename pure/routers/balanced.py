@@ -58,7 +58,7 @@ class TokenRounding(Declared):
 
     An expert sheds its least probable tokens, or takes the most probable of the others. The
     routing lists all ``E`` experts, and each token's weights are its probabilities, rescaled to sum
-    to 1. It is meant for training with at least a tile's tokens for each expert; evaluate with
+    to 1. A batch so small that an even load would round to nothing raises; evaluate with
     ``TopK(k)``.
 
     Args:
@@ -87,6 +87,11 @@ class TokenRounding(Declared):
     ) -> Routing:
         logits, scoring = prepare("TokenRounding", logits, mask, bias), Scoring(normalize=False)
         tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
+        if 0 < tokens < max(self.tile, self.tile * count / (2 * self.k)):
+            raise ValueError(
+                f"TokenRounding: with {tokens} tokens and {count} experts, an even load rounds to "
+                f"no tile of {self.tile}, so the output would be zero; lower tile, or use TopK"
+            )
         experts = best("TokenRounding", scoring.ranks(logits, bias), max(count, self.k))
         routing = scoring.route(logits, experts, mask)
         wants = (experts.argsort(-1) < self.k) & routing.mask[..., None]

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import puremoe as pm
 from tests import oracle
 from tests.helpers import output_and_gradients, randn, random_params
+from tests.matrix import check, each_transform
 
 
 def relu_weights(logits):
@@ -215,3 +216,38 @@ def test_a_routing_that_version_0_1_0_saved_keeps_its_meaning(tmp_path):
     (loaded,) = pm.load(tmp_path, like=[routing])
     assert_close(loaded, routing)
     assert pm.routing_stats(loaded).dropped > 0
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(100, 2), (200, 8)])
+def test_token_rounding_refuses_a_batch_that_would_round_to_nothing(tokens, count):
+    with pytest.raises(ValueError, match="the output would be zero"):
+        pm.TokenRounding(2)(randn(tokens, count))
+
+
+@each_transform
+@pytest.mark.covers("Layer: null experts and a budget")
+def test_null_experts_and_a_budget_under_transforms(transform, device):
+    config = pm.MoEConfig(4, 2, 3, pm.TopK(2), null_experts=1, budget=1.0)
+
+    def dense(params, x):
+        logits = x @ params["router"]["weight"].T
+        weights, best = null_weights(logits, real=3), logits.topk(2).indices.tolist()
+        queue = [(t, best[t][k]) for k in range(2) for t in range(len(x)) if best[t][k] < 3]
+        rows = [0 * token for token in x]
+        for t, e in queue[: len(x)]:
+            rows[t] = rows[t] + weights[t, e] * oracle.expert(params["experts"], e, x[t])
+        return torch.stack(rows)
+
+    args = random_params(config, device), randn(4, 4, device=device)
+    check(transform, lambda *args: pm.moe(*args, config)[0], dense, *args)
+
+
+@each_transform
+@pytest.mark.covers("Layer: `sparsity_loss`")
+def test_the_sparsity_loss_under_transforms(transform, device):
+    def papers(gate, x):
+        weights = (x @ gate).relu()
+        return (weights * (weights > 0).sum(0)).sum() * 3 / (2 * 5 * 5)
+
+    args = randn(4, 3, device=device), randn(5, 4, device=device)
+    check(transform, lambda gate, x: pm.sparsity_loss(pm.ReLU()(x @ gate), 2), papers, *args)

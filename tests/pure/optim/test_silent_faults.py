@@ -249,3 +249,14 @@ def test_apples_gpus_are_never_asked_for_float64():
                 assert all(x.device == p.device for x in tree_leaves(results))
         results = pm.global_norm(p), pm.clip_by_global_norm(p, one)
         assert all(x.device == p.device for x in tree_leaves(results))
+
+
+def test_a_sum_with_another_tensor_is_not_frozen_however_it_is_passed():
+    g, other = GRADIENT(three_leaves(), torch.ones(3))[1]["b"], torch.ones(3)
+    sums = (
+        torch.add(g, other=other),
+        torch.add(input=other, other=g),
+        torch.stack(tensors=[g, other]),
+    )
+    assert [type(x) for x in sums] == [torch.Tensor] * 3
+    assert type(torch.stack(tensors=[g, g])) is type(g)
