@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, wraps
 from operator import attrgetter
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -57,6 +58,18 @@ def grad_modes(*, reverse: bool, forward: bool) -> Iterator[None]:
     finally:
         _set_reverse_mode(before[0])
         _set_forward_mode(before[1])
+
+
+def _mode(name: str) -> bool:
+    if name != "in_function_forward":
+        raise AttributeError(name)
+    # Unlike no_grad, the forward pass of an autograd.Function switches forward mode off too.
+    return not (forward_mode_enabled() or torch.is_inference_mode_enabled() or transforms_active())
+
+
+# Dynamo has no guard on forward mode, but does read a module's attribute anew at every call.
+modes: Any = ModuleType("modes")
+modes.__getattr__ = _mode
 
 
 def primal(x: Tensor) -> Tensor:
@@ -146,7 +159,7 @@ _is_wrapped = _require("_C._functorch.is_functorch_wrapped_tensor")
 _is_batched = _require("_C._functorch.is_batchedtensor")
 _unwrap = _require("_C._functorch.get_unwrapped")
 _batch_axis = _require("_C._functorch.maybe_get_bdim")
-_level_of = _require("_C._functorch.maybe_get_level")
+level_of = _require("_C._functorch.maybe_get_level")
 _interpreters = _require("_C._functorch.get_interpreter_stack")
 _pop_level = _require("_C._functorch.pop_dynamic_layer_stack")
 _push_level = _require("_C._functorch.push_dynamic_layer_stack")
@@ -179,7 +192,7 @@ def track(tensors: Sequence[Tensor]) -> None:
 def wrappings(x: Tensor) -> Iterator[Tensor]:
     """``x`` as each running transform sees it, innermost first, and last as autograd does."""
     while _is_wrapped(x):
-        if _level_of(x) != _ENDED:
+        if level_of(x) != _ENDED:
             yield x
         x = _unwrap(x)
     yield x
@@ -187,7 +200,7 @@ def wrappings(x: Tensor) -> Iterator[Tensor]:
 
 def without_ended(x: Any) -> Any:
     """``x`` without the wrappers of finished transforms. Torch sheds only one at a time."""
-    while isinstance(x, Tensor) and _is_wrapped(x) and _level_of(x) == _ENDED:
+    while isinstance(x, Tensor) and _is_wrapped(x) and level_of(x) == _ENDED:
         x = _unwrap(x)
     return x
 
@@ -247,6 +260,23 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
     finally:
         for _ in stack:
             _pop_level()
+
+
+def saved_by(node: Any) -> list[Any]:
+    """The operands that a node of autograd holds for its backward pass, with no hook run."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return [x for name, x in vars(node).items() if not name.startswith("_")]
+    values = [getattr(node, name) for name in _saved_names(type(node))]
+    return [x.data if type(x) is _SavedTensor else x for x in values]
+
+
+_SavedTensor = _require("_C._autograd.SavedTensor")
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    names = [x for x in dir(kind) if x.startswith("_saved_") and "result" not in x]
+    return [f"_raw{x}" if hasattr(kind, f"_raw{x}") else x for x in names]
 
 
 def with_signature(forward: F) -> F:

@@ -4,26 +4,24 @@ It runs its function without gradients, and reconnects only the tensors that are
 A routing inside a tuple, or a loss stored in an attribute, would pass for a constant.
 """
 
-from typing import Any, NoReturn
-
 import torch
 from torch import Tensor
 
 from puremoe.pure import internals
+from puremoe.pure.assertion import gradient_provided
+
+_CUT_OFF = (
+    "moe: a gradient has reached a routing, or a loss on it, that a reentrant checkpoint has cut "
+    "off from the router. Use pm.remat, or checkpoint(..., use_reentrant=False)."
+)
+
+with torch.inference_mode(False):
+    _LEAF = torch.ones((), device="cpu", requires_grad=True)
+    _NEVER = torch.zeros((), dtype=torch.bool, device="cpu")
 
 
 def is_severing() -> bool:
-    """Whether this is the forward pass of an ``autograd.Function``.
-
-    Unlike ``no_grad``, that switches forward mode off too.
-    """
-    return not (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or internals.forward_mode_enabled()
-        or torch.is_inference_mode_enabled()
-        or internals.transforms_active()
-    )
+    return not torch.is_grad_enabled() and internals.modes.in_function_forward
 
 
 def guarded(x: Tensor) -> Tensor:
@@ -31,17 +29,4 @@ def guarded(x: Tensor) -> Tensor:
     if not is_severing() or not x.is_floating_point():
         return x
     with torch.enable_grad():
-        return _Refuse.apply(x.detach().requires_grad_())
-
-
-class _Refuse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> NoReturn:
-        raise ValueError(
-            "moe: a gradient has reached a routing, or a loss on it, that a reentrant checkpoint "
-            "has cut off from the router. Use pm.remat, or checkpoint(..., use_reentrant=False)."
-        )
+        return gradient_provided((x.detach() * _LEAF).to(x.dtype), _NEVER, _CUT_OFF)

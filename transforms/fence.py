@@ -4,8 +4,8 @@ A tensor may leave that run by any side door: a list, an attribute, a hook. No s
 all, but autograd follows each one back to the inputs, where the fence refuses its gradient.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -29,35 +29,69 @@ class Fence:
         else:
             self._inputs = [internals.unwrapped(x).detach() for x in tensors]
 
-    def run(self, f: Callable[[Sequence[Tensor]], list[Tensor]]) -> list[Tensor]:
-        """The plain values of ``f`` on the stand-ins."""
-        posts = _nodes(self._inputs)
+    def run(
+        self, f: Callable[[Sequence[Tensor]], list[Tensor]]
+    ) -> tuple[list[Tensor], list["Record"]]:
+        """The plain values of ``f`` on the stand-ins, and what each level recorded."""
         with internals.resume(self._levels), internals.grad_modes(reverse=True, forward=True):
             outputs = f(self._inputs)
-        if _reaches_a_leaf(_nodes(outputs), posts) or any(map(internals.is_mapped, outputs)):
+        inputs = _by_level(self._inputs)
+        records = [
+            walk(roots.values(), inputs.get(level, {}))
+            for level, roots in _by_level(outputs).items()
+        ]
+        if any(x.escapes for x in records) or any(map(internals.is_mapped, outputs)):
             raise ValueError(
                 "remat: the function closes over a tensor that is being differentiated or mapped, "
                 "which the backward pass could not follow. Pass that tensor as an argument."
             )
-        return [internals.unwrapped(y).detach() for y in outputs]
+        return [internals.unwrapped(y).detach() for y in outputs], records
 
 
-def _reaches_a_leaf(roots: set[Node | None], posts: set[Node | None]) -> bool:
-    """Whether a gradient could get from the ``roots`` to a leaf without passing the ``posts``."""
-    pending, seen = roots - posts, roots | posts
+class Record(NamedTuple):
+    """What one level of autograd holds between a function's results and its arguments."""
+
+    nodes: list[Node]
+    operations: tuple[str, ...]
+    reached: set[int]  # The positions of the arguments that a gradient would get to.
+    escapes: bool  # Whether one would get to any other leaf.
+
+
+def walk(outputs: Iterable[Tensor], inputs: Mapping[int, Tensor]) -> Record:
+    """The record of ``outputs``, back to the ``inputs`` at their positions."""
+    positions = {_edge(x): i for i, x in inputs.items()}
+    pending = [_edge(y) for y in outputs if y.requires_grad]
+    nodes: dict[Any, None] = {}
+    reached, escapes = set(), False
     while pending:
-        node = pending.pop()
-        if node is None or not (edges := node.next_functions):
-            return True
-        new = {parent for parent, _ in edges if parent is not None} - seen
-        pending |= new
-        seen |= new
-    return False
+        node, _ = edge = pending.pop()
+        if hasattr(node, "variable"):  # It accumulates a leaf's gradient.
+            node, _ = edge = None, id(node.variable)
+        if edge in positions:
+            reached.add(positions[edge])
+        elif node is None:
+            escapes = True
+        elif node not in nodes:
+            nodes[node] = None
+            pending += [edge for edge in node.next_functions if edge[0] is not None]
+    # torch.func gives an autograd.Function another name.
+    operations = [type(node).__name__.replace("Generated", "") for node in nodes]
+    return Record([*nodes], (*operations,), reached, escapes)
 
 
-def _nodes(tensors: Sequence[Tensor]) -> set[Node | None]:
-    """What made the ``tensors``, at each level that records them. A leaf has ``None``."""
-    return {seen.grad_fn for x in tensors for seen in internals.wrappings(x) if seen.requires_grad}
+def _edge(x: Tensor) -> tuple[Any, int]:
+    node = x.grad_fn
+    return node, id(x) if node is None else x.output_nr
+
+
+def _by_level(tensors: Sequence[Tensor]) -> dict[int, dict[int, Tensor]]:
+    """The ``tensors`` that each level records, as it sees them, by their positions."""
+    found: dict[int, dict[int, Tensor]] = {}
+    for i, x in enumerate(tensors):
+        for seen in internals.wrappings(x):
+            if seen.requires_grad:
+                found.setdefault(internals.level_of(seen), {})[i] = seen
+    return found
 
 
 class _Refuse(torch.autograd.Function):

@@ -9,12 +9,19 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, widest
 from puremoe.pure import internals, tree
+from puremoe.pure.assertion import gradient_provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable
 
 _check = Checker("accumulate")
+
+_UNDEFINED = (
+    "accumulate: inside shard_map, a slice of weight zero gave a result that is not finite, which "
+    "would make the gradient NaN. Divide by count.clamp(min=1), or put accumulate around the "
+    "gradient."
+)
 
 
 def accumulate(
@@ -135,6 +142,8 @@ class _Mean:
         for i, x in enumerate(leaves):
             self._check_leaf(result, i, x, is_first)
             wide = torch.promote_types(x.dtype, torch.float32)
+            if isinstance(share, Tensor) and frames() and _may_get_gradient(x):
+                x = gradient_provided(x, (share != 0) | x.isfinite().all(), _UNDEFINED)
             if isinstance(share, Tensor):  # A mean over no tokens is NaN, and must not spread.
                 x = cast(x, wide).where(share != 0, 0) * cast(share, wide)
             if is_first:

@@ -24,7 +24,7 @@ from puremoe.transforms.arguments import (
     take_tensors,
 )
 from puremoe.transforms.closures import pin
-from puremoe.transforms.fence import Fence
+from puremoe.transforms.fence import Fence, walk
 from puremoe.transforms.reverse import pull_back
 from puremoe.transforms.witness import Witness
 
@@ -107,7 +107,7 @@ class _Recompute(torch.autograd.Function):
     def forward(guards: _Guards, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
         devices = {x.device for x in tensors}
         versions, generators = internals.versions(tensors), ambient.generator_states(devices)
-        outputs = guards.fence.run(f)
+        outputs, records = guards.fence.run(f)
         if ambient.generator_states(devices) != generators:
             raise ValueError(
                 "remat: the function draws from torch's global generator, so running it again "
@@ -119,7 +119,7 @@ class _Recompute(torch.autograd.Function):
                 "another result. Use operations that are not in place."
             )
         if guards.witness:
-            guards.witness.see(outputs)
+            guards.witness.see(outputs, records)
         return tuple(outputs)
 
     @staticmethod
@@ -139,7 +139,8 @@ class _Recompute(torch.autograd.Function):
         def used_outputs(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
             outputs = f(tensors)
             if witness:
-                witness.confirm(outputs, used)
+                record = walk(outputs, {i: tensors[i] for i in wanted})
+                witness.confirm(outputs, used, record, wanted)
             return [outputs[i] for i in used], None
 
         def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:

@@ -55,6 +55,11 @@ def rehearse(
                 "call. Look for a variable that it changes, or random numbers from the host, and "
                 "pass a donated tensor or a key instead."
             )
+        if work.usage.outside:
+            raise ValueError(
+                f"cuda_graph: the function {work.usage.outside}, which a replay would not do. Do "
+                "that outside, and pass the value as an argument."
+            )
         graphs.warm_up(inputs[0].device, lambda: run(copies()))
     return work.usage, [x for x, _ in work.outside.values()]
 

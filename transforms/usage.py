@@ -2,6 +2,7 @@
 
 import dis
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ EVERY = "*"  # Among names: any attribute at all.
 # Their globals hold caches and registries. The settings among them are a graph's ``FLAGS``.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "optree", "puremoe", "torch", "triton"}
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_OUTSIDE = open, time.time, time.time_ns, time.monotonic, time.perf_counter
 
 
 class Names(NamedTuple):
@@ -26,6 +28,14 @@ class Names(NamedTuple):
 
 def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_for_the_user(frame: FrameType, is_file: bool) -> bool:
+    """A file may be opened on the user's behalf. A logger reads the clock on its own."""
+    module = str(frame.f_globals.get("__name__"))
+    if is_file and frame.f_back and module.startswith(("pathlib", "numpy", "torch.serialization")):
+        return _is_for_the_user(frame.f_back, is_file)
+    return not is_library(module)
 
 
 @lru_cache(4096)
@@ -47,10 +57,12 @@ class Usage:
     Attributes:
         ran: The attributes that each piece of code that ran may read.
         scopes: The globals of each such piece that is the user's own.
+        outside: How the user's code has looked beyond the program, if it has.
         held: By an object's id, the attributes that the code which held it may read.
     """
 
     def __init__(self) -> None:
+        self.outside: str | None = None
         self.ran: dict[CodeType, frozenset[str]] = {}
         self.scopes: dict[CodeType, dict[str, Any]] = {}
         self.held: defaultdict[int, set[frozenset[str]]] = defaultdict(set)
@@ -76,6 +88,8 @@ class Usage:
             sys.setprofile(before)
 
     def _note(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "c_call" and result in _OUTSIDE and _is_for_the_user(frame, result is open):
+            self.outside = "opens a file" if result is open else "reads the clock"
         if event not in ("call", "return"):
             return
         values = list(frame.f_locals.values())

@@ -1,7 +1,13 @@
-"""Telling whether ``remat``'s second run gave what its first did, without keeping the results."""
+"""Telling whether ``remat``'s second run is its first, without keeping what that computed.
 
+The results are compared, and so are the constants that autograd recorded: another factor on a
+weight that is zero changes no result, and does change the gradient.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -9,11 +15,12 @@ from torch import Tensor
 from puremoe.kernels import backend
 from puremoe.pure import internals
 from puremoe.pure.assertion import require
+from puremoe.transforms.fence import Record
 
 _DIFFERS = (
-    "remat: the function's second run gave another result than its first, so the gradient would be "
-    "wrong. It reads a global, an attribute, a container or a tensor that has since changed. Pass "
-    "that value as an argument."
+    "remat: the function's second run gave another result than its first, or other derivatives. "
+    "It reads a global, an attribute, a container or a tensor that has since changed. Pass that "
+    "value as an argument."
 )
 
 # How far rounding may move a result, relative and in norm, with room for long sums.
@@ -21,35 +28,82 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, to
 
 
 class Witness:
-    """Keeps a sketch of each result. ``dtypes`` are those that the function may compute in."""
+    """Remembers a first run. ``dtypes`` are those that the function may compute in."""
 
     def __init__(self, dtypes: Iterable[Any]) -> None:
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
-        self.seen: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
+        self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
+        self.constants: dict[tuple[str, ...], list[Any]] = {}  # By a level's operations.
+        self.reached: set[int] = set()
 
-    def see(self, outputs: Sequence[Tensor]) -> None:
-        """The first run's plain results, with the axes of any ``vmap`` in front."""
+    def see(self, outputs: Sequence[Tensor], records: list[Record]) -> None:
+        """The plain results, with any ``vmap``'s axes in front. This empties ``records``."""
         for y in outputs:
-            real = _real_values(y)
-            sketch = None if real is None else backend.load("sketch", y.device).sketch(real)
-            self.seen.append((y.shape, y.dtype, sketch))
+            self.results.append((y.shape, y.dtype, _sketch(y)))
+        weak = {x.operations: [*map(_weakly, _constants(x))] for x in records}
+        self.reached = {i for x in records for i in x.reached}
+        records.clear()  # What outlives them is closed over, and costs nothing to keep.
+        for operations, constants in weak.items():
+            self.constants[operations] = [
+                (x := held(), isinstance(x, Tensor) and internals.versions([x]))
+                for held in constants
+            ]
 
-    def confirm(self, outputs: Sequence[Tensor], used: Iterable[int]) -> None:
-        """Raise unless the ``used`` ones among a later run's results are as they were."""
-        if len(outputs) != len(self.seen):
+    def confirm(
+        self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
+    ) -> None:
+        """Raise unless a later run's ``used`` results, and its record, are as they were."""
+        if len(outputs) != len(self.results) or self.reached & {*wanted} != record.reached:
             raise ValueError(_DIFFERS)
         with internals.outside_transforms():
             for i in used:
-                y, (shape, dtype, before) = internals.batch_axes_first(outputs[i]), self.seen[i]
-                if y.shape != shape or y.dtype != dtype:
+                self._compare(internals.batch_axes_first(outputs[i]), *self.results[i])
+            # A run with other operations, such as a sum in another order, has only its results.
+            before = self.constants.get(record.operations, ())
+            for (old, version), new in zip(before, _constants(record), strict=False):
+                if isinstance(old, Tensor) and isinstance(new, Tensor):
+                    if internals.versions([old]) != version:
+                        raise ValueError(_DIFFERS)
+                    if new is not old and (new.shape, new.dtype) == (old.shape, old.dtype):
+                        self._compare(new, old.shape, old.dtype, _sketch(old))
+                elif type(old) is type(new) is float and not self._is_near(old, new):
                     raise ValueError(_DIFFERS)
-                if before is not None and (real := _real_values(y)) is not None:
-                    tolerance = max(
-                        self.tolerance, _TOLERANCES[real.dtype], _TOLERANCES.get(_tf32(), 0)
-                    )
-                    is_near = backend.load("sketch", y.device).compare(real, before, tolerance)
-                    if is_near is not None:
-                        require(is_near, _DIFFERS)
+
+    def _is_near(self, old: Any, new: Any) -> bool:
+        return math.isnan(old) or math.isclose(old, new, rel_tol=self.tolerance)
+
+    def _compare(
+        self, y: Tensor, shape: torch.Size, dtype: torch.dtype, sketch: Tensor | None
+    ) -> None:
+        if y.shape != shape or y.dtype != dtype:
+            raise ValueError(_DIFFERS)
+        if sketch is not None and (real := _real_values(y)) is not None:
+            tolerance = max(self.tolerance, _TOLERANCES[real.dtype], _TOLERANCES.get(_tf32(), 0))
+            is_near = backend.load("sketch", y.device).compare(real, sketch, tolerance)
+            if is_near is not None:
+                require(is_near, _DIFFERS)
+
+
+def _constants(record: Record) -> list[Tensor | float | None]:
+    def constant(x: Any) -> Tensor | float | None:
+        if not isinstance(x, Tensor):
+            return float(x) if isinstance(x, (int, float)) else None
+        if x.requires_grad or type(x := internals.unwrapped(x)) not in (Tensor, torch.nn.Parameter):
+            return None
+        is_number = x.is_cpu and not (x.ndim or x.is_complex() or internals.dispatch_modes())
+        return float(x.detach()) if is_number else x
+
+    with internals.outside_transforms():
+        return [constant(x) for node in record.nodes for x in internals.saved_by(node)]
+
+
+def _weakly(x: Any) -> Any:
+    return ref(x) if isinstance(x, Tensor) and x.numel() > 1 else lambda: x
+
+
+def _sketch(y: Tensor) -> Tensor | None:
+    real = _real_values(y)
+    return None if real is None else backend.load("sketch", y.device).sketch(real)
 
 
 def _tf32() -> Any:
@@ -59,7 +113,9 @@ def _tf32() -> Any:
 
 def _real_values(y: Tensor) -> Tensor | None:
     """A tracer's tensors, and other subclasses, have none that a kernel could read."""
-    if type(y) is not Tensor or y.layout != torch.strided or internals.dispatch_modes():
+    if type(y) not in (Tensor, torch.nn.Parameter) or internals.dispatch_modes():
+        return None
+    if y.layout != torch.strided or y.is_meta or not y.numel():
         return None
     y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
-    return y if y.dtype in _TOLERANCES and y.numel() and not y.is_meta else None
+    return y if y.dtype in _TOLERANCES else None

@@ -15,8 +15,11 @@ _REMEDY = (
 )
 
 
-def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
-    """Raise if writing one leaf would change another, itself or a gradient."""
+def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> Tensor | None:
+    """Raise if writing one leaf would change another, itself or a gradient.
+
+    While compiling it returns True in a tensor. Use that, or the compiler will drop the check.
+    """
     places = [
         (c, i)
         for c in (1, 2, 3, 4, 0)
@@ -24,8 +27,8 @@ def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
         if isinstance(x, Tensor)
     ]
     tensors = [leaves.columns[c][i] for c, i in places]
-    count = len(tensors) - len(leaves.columns[0])
-    written, read = tensors[:count], tensors[count:]
+    first_read = len(tensors) - len(leaves.columns[0])
+    written, read = tensors[:first_read], tensors[first_read:]
     for place, x in zip(places, written, strict=False):
         if may_overlap_itself(x):
             raise ValueError(
@@ -35,8 +38,7 @@ def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> None:
     if pair := (find_overlap if has_memory else _find_repeat)(written, read):
         first, second = (leaves.path(*places[i]) for i in pair)
         raise ValueError(f"{caller}: {first} and {second} {_REMEDY}")
-    if written and torch.compiler.is_compiling():
-        _apart_p(written, caller)
+    return _apart_p(written, read, caller) if written and torch.compiler.is_compiling() else None
 
 
 def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int, int] | None:
@@ -49,22 +51,23 @@ def _find_repeat(written: Sequence[Tensor], read: Sequence[Tensor]) -> tuple[int
     return None
 
 
-def _check_apart(written: list[Tensor], caller: str) -> Tensor:
-    storages: dict[torch.UntypedStorage, list[Tensor]] = {}
-    for x in written:
-        storages.setdefault(x.untyped_storage(), []).append(x)
-    for views in storages.values():
-        if len(views) > 1 and find_overlap(
-            views, [], lambda x: 1 + x.storage_offset() * x.itemsize
+def _check_apart(written: list[Tensor], read: list[Tensor], caller: str) -> Tensor:
+    storages: dict[torch.UntypedStorage, tuple[list[Tensor], list[Tensor]]] = {}
+    for side, tensors in enumerate((written, read)):
+        for x in tensors:
+            storages.setdefault(x.untyped_storage(), ([], []))[side].append(x)
+    for mine, others in storages.values():
+        if len(mine + others) > 1 and find_overlap(
+            mine, others, lambda x: 1 + x.storage_offset() * x.itemsize
         ):
-            raise ValueError(f"{caller}: two views among params and state {_REMEDY}")
-    return written[0].new_empty(0)
+            raise ValueError(f"{caller}: two views among params, grads and state {_REMEDY}")
+    return written[0].new_ones((), dtype=torch.bool)
 
 
-# Dynamo cannot look at storages, but the tensors that it gives to a shape rule have them.
+# Dynamo cannot look at storages. A shape rule can while it compiles, and a kernel at every call.
 _apart_p: Operation = primitive(
-    "apart(Tensor[] written, str caller) -> Tensor",
+    "apart(Tensor[] written, Tensor[] read, str caller) -> Tensor",
     kernel=_check_apart,
-    fake=_check_apart,
+    fake=lambda written, read, caller: _check_apart(written, [], caller),
     batch=lambda size, dims, *args: (_apart_p(*args), None),
 )

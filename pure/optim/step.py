@@ -61,11 +61,14 @@ def step(
         leaves = line_up(recipe, params, grads, state)
         groups = group(recipe, leaves, cuts)
         has_memory = have_memory(leaves)
-        check_donation(f"{recipe.name}.step", leaves, has_memory=has_memory)
+        apart = check_donation(f"{recipe.name}.step", leaves, has_memory=has_memory)
         if has_memory:
             _overwrite(call, groups)
         else:
             # A tracer or a tensor subclass has to see the writes, so they go through torch.
+            if apart is not None:
+                count = state.count * apart.to(state.count.device)
+                call = call._replace(state=state._replace(count=count))
             results = _new_values(call, leaves, groups)
             tree.map(lambda old, new: old.copy_(new), (params, state), results)
     return params, state

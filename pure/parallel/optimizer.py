@@ -160,17 +160,22 @@ def shard_optimizer(
         paths = tree.flatten(grads, is_leaf=lambda node: isinstance(node, Frozen))[1].paths()
         if {*paths} != {*structure.paths()}:
             raise ValueError(f"{_WHO}: {difference(grads, 'grads', params)}")
+        apart = None
         if options.get("donate") and not is_transformed():
             # The optimizer will check only the shards, which are copies.
             columns = [tree.flatten_up_to(structure, x) for x in (grads, params)]
             whole = Leaves([*columns, [], [], []], structure)
-            check_donation(_WHO, whole, has_memory=have_memory(whole))
+            apart = check_donation(_WHO, whole, has_memory=have_memory(whole))
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)
         shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)
         new_params = move(join, shards, reversed)
         if new_state is not state:
             return new_params, new_state
         with torch.no_grad():  # The state was donated, so the parameters are too.
+            if apart is not None:
+                new_params = tree.map(
+                    lambda p, q: q.where(apart.to(p.device), p), params, new_params
+                )
             tree.map(Tensor.copy_, params, new_params)
         return params, state
 

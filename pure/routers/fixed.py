@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import keys
-from puremoe.pure.assertion import provided_p
+from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.balanced import ExpertChoice
@@ -112,7 +112,7 @@ class Replay(Declared):
             return routing._replace(experts=experts)
         _, _, kept = assignments("Replay", recorded)
         if not given and recorded.logits is not None:
-            experts = provided_p(experts, _explains(scoring, recorded, kept), _OTHER_SCORING)
+            experts = provided(experts, _explains(scoring, recorded, kept), _OTHER_SCORING)
         chosen = kept if recorded.chosen is None else recorded.chosen
         kept, chosen = (routing.kept & x.reshape(experts.shape) for x in (kept, chosen))
         return routing._replace(experts=experts, kept=kept, chosen=chosen)

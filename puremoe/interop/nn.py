@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from puremoe.interop.steered import Steered
@@ -12,6 +13,7 @@ from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.config import MoEConfig, Params
 from puremoe.pure.layer.moe import moe
+from puremoe.pure.parallel.renumbered import is_marked, mark
 from puremoe.pure.routing import Routing
 
 __all__ = ["MoE"]
@@ -76,6 +78,21 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.config)
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if is_marked(self._names.get("router")):
+            state[prefix + "renumbered"] = torch.tensor(True)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        """The mark of ``move_experts`` comes and goes with the gate's weights."""
+        if state.pop(prefix + "renumbered", False):
+            mark(self._names)
+        elif is_marked(self._names.get("router")) and any(
+            name.startswith(prefix + "router.") for name in state
+        ):
+            self._names["router"] = dict(self._names["router"])
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """``to`` and its kin move the bias, but must not round it: that would change choices."""

@@ -137,6 +137,21 @@ def test_a_rounded_bias_is_refused(router, dtype):
         router(randn(5, 4), bias=torch.tensor([5, 5.014, 4.986, 5.01], dtype=dtype))
 
 
+@pytest.mark.transforms
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_reentrant_checkpoint_cannot_lose_a_compiled_routers_gradient(backend):
+    params, x = matrix.tracked((random_params(CONFIG), randn(16, 8)))
+    layer = torch.compile(lambda x: pm.moe(params, x, CONFIG), backend=backend, fullgraph=True)
+    with torch.no_grad():  # This graph must not serve the checkpoint.
+        assert not layer(x)[1].probs.requires_grad
+    y, routing = checkpoint(layer, x, use_reentrant=True)
+    with pytest.raises(ValueError, match="reentrant checkpoint"):
+        (y.sum() + pm.balance_loss(routing)).backward()
+    x.grad = None
+    checkpoint(layer, x, use_reentrant=True)[0].sum().backward()
+    assert_close(x.grad, torch.autograd.grad(pm.moe(params, x, CONFIG)[0].sum(), x)[0])
+
+
 def test_a_reentrant_checkpoint_cannot_lose_the_routers_gradient():
     params, x = matrix.tracked((random_params(CONFIG), randn(16, 8)))
     stored = []
@@ -222,7 +237,12 @@ def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
     step(params, adam.init(params))
     pm.save(tmp_path, {"model": [moved]})
     (loaded,) = pm.load(tmp_path, like={"model": [params]})["model"]
+    module = pm.interop.nn.MoE(tree_map(torch.clone, params), CONFIG)
+    unmoved = tree_map(torch.clone, module.state_dict())
+    torch.save(pm.interop.nn.MoE(moved, CONFIG).state_dict(), tmp_path / "state.pt")
+    module.load_state_dict(torch.load(tmp_path / "state.pt"))
     for later in (
+        module.params,
         moved,
         loaded,
         step(moved, adam.init(moved)),
@@ -236,6 +256,8 @@ def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
         ):
             with pytest.raises(ValueError, match="move_experts has renumbered"):
                 pm.moe(later, x, CONFIG, router=router)
+    module.load_state_dict(unmoved)
+    assert_close(module(x, router=pm.Replay(recorded))[0], y)
     anew = pm.Replay(pm.moe(moved, x, CONFIG)[1])
     moved["router"] = dict(moved["router"])
     assert_close(pm.moe(moved, x, CONFIG, router=anew)[0], y)

@@ -1,4 +1,5 @@
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -110,3 +111,25 @@ def test_an_empty_slice_leaves_the_gradient_alone(mask, slices, device):
     for f in passed, closed_over:
         torch.testing.assert_close(torch.func.grad(f, (0, 1))(w, x, mask), expected)
     assert torch.func.grad(passed)(w, x, 0 * mask) == 0
+
+
+@pytest.mark.transforms
+def test_on_a_mesh_an_empty_slice_is_right_or_refused():
+    x, mask = torch.arange(8.0), torch.tensor([1, 1, 0, 0, 1, 1, 1, 1])
+
+    def on_mesh(mean, order):
+        def step(x, mask):
+            options = {"in_dims": (None, 0, 0), "weight": lambda *args: args[-1].sum()}
+            outer, inner = order(torch.func.grad, partial(pm.accumulate, microbatches=2, **options))
+            return outer(inner(mean))(x.new_ones(()), x, mask)[None]
+
+        specs = {"in_specs": pm.P("dp"), "out_specs": pm.P("dp")}
+        return pm.shard_map(step, pm.simulated_mesh(dp=2), **specs)(x, mask).tolist()
+
+    def safe_mean(w, x, mask):
+        return (w * x * mask).sum() / mask.sum().clamp(min=1)
+
+    assert on_mesh(safe_mean, lambda *fs: fs) == on_mesh(masked_mean, lambda *fs: fs[::-1])
+    assert on_mesh(safe_mean, lambda *fs: fs) == [0.5, 5.5]
+    with pytest.raises(ValueError, match="slice of weight zero"):
+        on_mesh(masked_mean, lambda *fs: fs)

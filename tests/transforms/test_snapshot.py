@@ -4,6 +4,7 @@ import cProfile
 import itertools
 import random
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -152,6 +153,13 @@ def test_a_function_that_does_other_work_each_time_is_refused(gpu):
 
     for f in rebinds, lambda x: x * next(numbers), lambda x: x * random.random():
         with pytest.raises(ValueError, match="does other work each time"):
+            pm.cuda_graph(f)(gpu.tensor(1))
+
+
+def test_a_function_that_reads_a_file_or_the_clock_is_refused(gpu, tmp_path):
+    (path := tmp_path / "rate").write_text("2")
+    for f in lambda x: x * int(path.read_text()), lambda x: x * (time.time() > 0):
+        with pytest.raises(ValueError, match=r"opens a file|reads the clock"):
             pm.cuda_graph(f)(gpu.tensor(1))
 
 

@@ -119,3 +119,46 @@ def test_tf32_in_one_run_is_rounding(settings, matmul):
     y = pm.remat(lambda x: x @ x @ x)(x)
     matmul.fp32_precision = settings[1]
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, x @ x @ x)))
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx, g):
+        return -ctx.factor * g, None
+
+
+SAME_RESULT = {
+    "number": lambda w, box: w * box.number,
+    "divisor": lambda w, box: w / box.number,
+    "alpha": lambda w, box: torch.add(w, w, alpha=box.number),
+    "derived scalar": lambda w, box: w * box.filled[0].sqrt(),
+    "filled": lambda w, box: w * box.filled,
+    "rebound": lambda w, box: w * box.rebound,
+    "reversal": lambda w, box: Reversal.apply(w, box.number),
+    "detached": lambda w, box: w.sin() if box.number == 2 else w.detach().sin(),
+}
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["backward", "grad", "value_and_grad", "second order"])
+@pytest.mark.parametrize("kind", SAME_RESULT)
+def test_a_change_that_only_the_gradient_shows_is_refused(kind, transform):
+    def loss(w, value):
+        box = SimpleNamespace(number=2, filled=torch.full([3], 2.0), rebound=torch.full([3], 2.0))
+        y = pm.remat(lambda w: SAME_RESULT[kind](w, box))(w)
+        box.number, box.rebound = value, torch.full([3], float(value))
+        if value != 2:
+            box.filled.detach().fill_(value)
+        return y.sum()
+
+    TRANSFORMS[transform](lambda w: loss(w, 2))(torch.zeros(3))
+    with pytest.raises(ValueError, match="second run"):
+        TRANSFORMS[transform](lambda w: loss(w, 3))(torch.zeros(3))

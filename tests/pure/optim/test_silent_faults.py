@@ -161,6 +161,17 @@ def test_donated_views_may_interleave_and_not_overlap(wrap):
         step(windows, torch.ones(3, 3), sgd.init(windows))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_step_checks_overlap_at_every_call(backend):
+    sgd, base = pm.sgd(1.0), torch.zeros(6)
+    step = torch.compile(lambda *a: sgd.step(*a, donate=True), backend=backend, fullgraph=True)
+    params, grads = [torch.zeros(4), torch.zeros(4)], [torch.ones(4), torch.ones(4)]
+    assert step(params, grads, sgd.init(params))[0][1][0] == -1
+    with pytest.raises(Exception, match="share memory"):
+        step([base[:4], base[2:]], grads, sgd.init(params))
+    assert not base.any()
+
+
 def test_overlap_agrees_with_listing_the_entries():
     base, draw = torch.arange(200), random.Random(0).randrange
 
