@@ -163,6 +163,8 @@ level_of = _require("_C._functorch.maybe_get_level")
 _interpreters = _require("_C._functorch.get_interpreter_stack")
 _pop_level = _require("_C._functorch.pop_dynamic_layer_stack")
 _push_level = _require("_C._functorch.push_dynamic_layer_stack")
+_GRAD = _require("_C._functorch.TransformType.Grad")
+_GradLevel = _require("_C._functorch.CGradInterpreterPtr")
 _FUNCTIONALIZE = _require("_C._functorch.TransformType.Functionalize")
 _require("autograd.forward_ad._current_level")
 _ENDED = -2  # The level of a wrapper whose transform has returned.
@@ -266,7 +268,7 @@ def saved_by(node: Any) -> list[Any]:
     """The operands that a node of autograd holds for its backward pass, with no hook run."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return [x for name, x in vars(node).items() if not name.startswith("_")]
-    values = [getattr(node, name) for name in _saved_names(type(node))]
+    values = [getattr(node, name) for name in _saved_names(node.__class__)]
     return [x.data if type(x) is _SavedTensor else x for x in values]
 
 
@@ -277,6 +279,35 @@ _SavedTensor = _require("_C._autograd.SavedTensor")
 def _saved_names(kind: Any) -> list[str]:
     names = [x for x in dir(kind) if x.startswith("_saved_") and "result" not in x]
     return [f"_raw{x}" if hasattr(kind, f"_raw{x}") else x for x in names]
+
+
+def apply(function: Any, *args: Any) -> tuple[Tensor, ...]:
+    """``function.apply(*args)``, which under ``grad`` would define a class at every call."""
+    if (level := _innermost()) is None or level.key() != _GRAD:
+        return function.apply(*args)
+    lift = _GradLevel(level).lift
+    lifted = [lift(without_ended(x)) if isinstance(x, Tensor) else x for x in args]
+    with allow_single_level():
+        return _at_one_level(function).apply(*lifted)
+
+
+@cache
+def _at_one_level(function: Any) -> Any:
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        top = _innermost()
+        level, was_on = top.level(), _GradLevel(top).prevGradMode()
+        suspended = _pop_level()
+        try:
+            lowered = [unwrap_for_grad(x, level) if isinstance(x, Tensor) else x for x in args]
+            with grad_modes(reverse=was_on, forward=True):
+                outputs = apply(function, *lowered)
+        finally:
+            _push_level(suspended)
+        function.setup_context(ctx, args, outputs)
+        return tuple([wrap_for_grad(y, level) for y in outputs])
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    return type(function.__name__, (SingleLevelFunction,), methods)
 
 
 def with_signature(forward: F) -> F:

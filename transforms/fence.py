@@ -24,7 +24,7 @@ class Fence:
     def __init__(self, tensors: Sequence[Tensor], *, records: bool) -> None:
         self._levels = internals.levels()
         if records:
-            pairs = zip(tensors, _Refuse.apply(*tensors), strict=True)
+            pairs = zip(tensors, internals.apply(_Refuse, *tensors), strict=True)
             self._inputs = [y if internals.is_recorded(x) else y.detach() for x, y in pairs]
         else:
             self._inputs = [internals.unwrapped(x).detach() for x in tensors]
@@ -113,4 +113,4 @@ class _Refuse(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *tensors: Tensor) -> tuple[Any, Any]:
-        return _Refuse.apply(*tensors), (None,) * len(tensors)
+        return internals.apply(_Refuse, *tensors), (None,) * len(tensors)

@@ -89,7 +89,7 @@ def _call(
 
     dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
     guards = _Guards(Fence(tensors, records=records), Witness(dtypes) if records else None)
-    outputs = _Recompute.apply(guards, flat, *tensors)
+    outputs = internals.apply(_Recompute, guards, flat, *tensors)
     result = results[0].fill(outputs)
     check_no_hidden_tensor("remat", result, template.leaves)  # It would have no gradient.
     return result
@@ -168,4 +168,4 @@ class _Recompute(torch.autograd.Function):
             out_dims[:] = [dim if dim is None else 0 for dim in dims]
             return [y.movedim(dim, 0) if dim else y for y, dim in zip(outputs, dims, strict=True)]
 
-        return _Recompute.apply(guards, mapped, *tensors), tuple(out_dims)
+        return internals.apply(_Recompute, guards, mapped, *tensors), tuple(out_dims)

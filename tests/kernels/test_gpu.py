@@ -181,12 +181,12 @@ logits = torch.randn(5, 4, device="cuda")
 pm.Replay(pm.TopK(2, scale=2.0)(logits))(logits)
 """
 REMAT = """
-scale, x = [2.0], torch.ones(10**6, device="cuda", requires_grad=True)
-y = pm.remat(lambda x: x * scale[0])(x)
+shift, x = [1.0], torch.ones(10**6, device="cuda", requires_grad=True)
+y = pm.remat(lambda x: x + shift[0])(x)
 y.sum().backward(retain_graph=True)
 torch.cuda.synchronize()
 print("The first passes.")
-scale[0] = 2.001
+shift[0] = 1.001
 y.sum().backward()
 """
 ASSERTIONS = {
