@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import puremoe as pm
-from puremoe.kernels.communication import all_gather_single, reduce_scatter_single
+from puremoe.kernels.runtime.communication import all_gather_single, reduce_scatter_single
 
 Call = Callable[[], object]
 

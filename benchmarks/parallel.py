@@ -26,9 +26,9 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import puremoe as pm
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.runtime.communication import Channel
 from puremoe.pure import tree
-from puremoe.pure.config import expert_shapes
+from puremoe.pure.layer.config import expert_shapes
 
 COUNTED = pm.MoEConfig(dim=1024, hidden=128, num_experts=32, router=pm.TopK(4)), 1024
 PROFILED = pm.MoEConfig(dim=2048, hidden=8192, num_experts=4, router=pm.TopK(2)), 8192

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import FLOATS
-from puremoe.pure.dtensors import dtensor_problem, refuse_dtensor
+from puremoe.pure import internals
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -118,3 +118,20 @@ def _fits(seen: Sequence[int], shape: Sequence[int | str]) -> bool:
     return not [
         got for got, size in zip(seen, shape, strict=True) if type(size) is not str and size != got
     ]
+
+
+def dtensor_problem(x: object) -> str | None:
+    """What to tell the user if ``x`` is a DTensor, or a transform's wrapper of one."""
+    if internals.transforms_active() and not torch.compiler.is_compiling():
+        x = internals.unwrapped(x) if isinstance(x, torch.Tensor) else x
+    if type(x).__name__ != "DTensor":  # By name, because its module is slow to import.
+        return None
+    return (
+        "is a DTensor, but must be a plain tensor. Take its full_tensor(), or take the shards "
+        "and specs from from_dtensor to shard_map(..., local=True)"
+    )
+
+
+def refuse_dtensor(who: str, name: str, x: object) -> None:
+    if problem := dtensor_problem(x):
+        raise TypeError(f"{who}: {name} {problem}")

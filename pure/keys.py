@@ -13,7 +13,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
-from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 Shape = Sequence[int] | int

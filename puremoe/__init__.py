@@ -3,16 +3,17 @@
 from puremoe import interop, plot
 from puremoe.arrays import from_numpy, to_numpy
 from puremoe.checkpoint import load, save
-from puremoe.pure.capacity import Capacity, dense_dispatch, queue_slots
-from puremoe.pure.config import Gated, MoEConfig, init_moe
-from puremoe.pure.dispatch import Plan, combine, dispatch, plan
-from puremoe.pure.gates import CosineGate, LinearGate
 from puremoe.pure.keys import bernoulli, fold_in, key, normal, split, uniform
+from puremoe.pure.layer.config import Gated, MoEConfig, init_moe
 from puremoe.pure.layer.experts import apply_experts
+from puremoe.pure.layer.losses import balance_loss, load_importance_loss, sparsity_loss, z_loss
 from puremoe.pure.layer.moe import moe
+from puremoe.pure.layer.parallel import Parallel, moe_specs
+from puremoe.pure.layer.rebalance import move_experts, place_experts
 from puremoe.pure.layer.route import route
-from puremoe.pure.losses import balance_loss, load_importance_loss, sparsity_loss, z_loss
-from puremoe.pure.matmul import grouped_matmul
+from puremoe.pure.layer.statistics import RoutingStats, routing_stats, update_bias, update_sparsity
+from puremoe.pure.layer.upcycle import upcycle
+from puremoe.pure.ops.matmul import grouped_matmul
 from puremoe.pure.optim import (
     LossScale,
     Optimizer,
@@ -28,14 +29,15 @@ from puremoe.pure.optim import (
     update_loss_scale,
     warmup_schedule,
 )
-from puremoe.pure.parallel.layout import Parallel, moe_specs
-from puremoe.pure.parallel.optimizer import shard_optimizer, state_specs
-from puremoe.pure.parallel.rebalance import move_experts, place_experts
-from puremoe.pure.routers.balanced import ExpertChoice, Sinkhorn, Soft, TokenRounding
+from puremoe.pure.optim.sharded import shard_optimizer, state_specs
+from puremoe.pure.routers.across import ExpertChoice, Sinkhorn, Soft, TokenRounding
+from puremoe.pure.routers.capacity import Capacity, dense_dispatch, queue_slots
+from puremoe.pure.routers.dispatch import Plan, combine, dispatch, plan
 from puremoe.pure.routers.fixed import Hash, Replay
+from puremoe.pure.routers.gates import CosineGate, LinearGate
+from puremoe.pure.routers.routing import RouterTraits, Routing
 from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routers.variable import ReLU, TopP
-from puremoe.pure.routing import RouterTraits, Routing
 from puremoe.pure.sharding import (
     Mesh,
     P,
@@ -57,8 +59,6 @@ from puremoe.pure.sharding import (
     simulated_mesh,
     unshard,
 )
-from puremoe.pure.statistics import RoutingStats, routing_stats, update_bias, update_sparsity
-from puremoe.pure.upcycle import upcycle
 from puremoe.transforms import (
     accumulate,
     clipped_grad_sum,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import ambient, backend, graphs
+from puremoe.kernels import backend
+from puremoe.kernels.runtime import ambient, graphs
 from puremoe.pure import internals, tree
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree

@@ -9,8 +9,7 @@ from torch import Tensor
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import tree
-from puremoe.pure.checks import Checker
-from puremoe.pure.dtensors import dtensor_problem
+from puremoe.pure.checks import Checker, dtensor_problem
 from puremoe.pure.optim.norm import total
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import Scalar, check_scalar

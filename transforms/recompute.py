@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from puremoe.kernels import ambient
+from puremoe.kernels.runtime import ambient
 from puremoe.pure import internals
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree

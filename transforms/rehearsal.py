@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from puremoe.kernels import graphs
+from puremoe.kernels.runtime import graphs
 from puremoe.pure import internals, tree
 from puremoe.transforms.usage import Usage
 

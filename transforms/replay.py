@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import graphs
 from puremoe.kernels.overlap import find_overlap
+from puremoe.kernels.runtime import graphs
 from puremoe.pure import internals, tree
-from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.tree import Structure, Tree
 from puremoe.transforms.arguments import check_no_hidden_tensor, leaf_name, take_tensors
 from puremoe.transforms.rehearsal import rehearse

@@ -30,7 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels import graphs
+from puremoe.kernels.runtime import graphs
 from puremoe.pure import internals
 from puremoe.pure.optim.shortcut import Recent
 from puremoe.transforms.usage import EVERY, Usage, is_library, names_in

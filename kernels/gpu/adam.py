@@ -8,11 +8,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from puremoe.kernels.gpu import driver
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv, launch
 from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import Rule, Scalars
+from puremoe.kernels.runtime import driver
+from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv, launch
 
 THREADS = 64
 # Short chunks keep the blocks close together in memory, which is quicker by 1.5%. But with under

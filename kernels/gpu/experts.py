@@ -6,7 +6,7 @@ from torch import Tensor
 
 from puremoe.kernels import spent
 from puremoe.kernels.gpu import merging, operands
-from puremoe.kernels.gpu.runner import program
+from puremoe.kernels.runtime.runner import program
 
 _forward, _backward = program(merging.forward), program(merging.backward)
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from puremoe.kernels.gpu import permute, strips
-from puremoe.kernels.gpu.launch import cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
+from puremoe.kernels.runtime.launch import cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
 
 
 def fits(x: Buffer, gate: Buffer) -> bool:
@@ -19,7 +19,7 @@ def fits(x: Buffer, gate: Buffer) -> bool:
     )
 
 
-def logits_step(p: Program, x: Buffer, gate: Buffer) -> Buffer:
+def emit_logits(p: Program, x: Buffer, gate: Buffer) -> Buffer:
     (tokens, dim), experts = x.shape, gate.shape[0]
     logits, split = p.empty((tokens, experts), torch.float32), strips.split(dim)
     warps = cdiv(tokens, strips.ROWS) * cdiv(experts, 16) * split
@@ -28,12 +28,12 @@ def logits_step(p: Program, x: Buffer, gate: Buffer) -> Buffer:
     return logits
 
 
-def add_input_gradient_step(p: Program, g: Buffer, gate: Buffer, dx: Buffer) -> None:
+def emit_add_input_gradient(p: Program, g: Buffer, gate: Buffer, dx: Buffer) -> None:
     grid = cdiv(dx.size // 8, 256), 256
     _launch(p, "gate_input_gradient", grid, dx, gate.shape[0], g, gate, dx)
 
 
-def gradient_step(p: Program, g: Buffer, x: Buffer) -> Buffer:
+def emit_gradient(p: Program, g: Buffer, x: Buffer) -> Buffer:
     (tokens, dim), experts = x.shape, g.shape[1]
     d_gate = p.empty((experts, dim), x.dtype)
     grid = cdiv(experts, 4) * cdiv(dim, 16), 32 * min(16, cdiv(tokens, 128))

@@ -9,9 +9,9 @@ import torch
 
 from puremoe.kernels.activations import GATED
 from puremoe.kernels.gpu import permute, strips
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
-from puremoe.kernels.gpu.program import Buffer, Map, Program
+from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.runtime.program import Buffer, Map, Program
 
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _TILE, _THREADS, _SHARED_BYTES = 256, 384, 225 << 10
@@ -49,14 +49,14 @@ class _Problem(NamedTuple):
     product: int = 0
 
 
-class _Ending(NamedTuple):
-    """A struct of ``csrc/endings.cuh``."""
+class _Epilogue(NamedTuple):
+    """A struct of ``csrc/epilogues.cuh``."""
 
     type: str
     members: tuple[Any, ...]
 
     @classmethod
-    def of(cls, name: str, activation: str, *members: Any) -> "_Ending":
+    def of(cls, name: str, activation: str, *members: Any) -> "_Epilogue":
         return cls(
             f"{name}<{GATED.get(activation, activation)},{int(activation in GATED)}>", members
         )
@@ -113,15 +113,15 @@ class HopperGroups(Groups):
 
     def matmul(self, rows: Buffer, weight: Weight) -> Buffer:
         out = self.empty(weight.stacked.shape[-2])
-        self._along_rows(rows, weight, out.shape[-1], _Ending("Store", (out,)))
+        self._along_rows(rows, weight, out.shape[-1], _Epilogue("Store", (out,)))
         return out
 
     def activate(
         self, x: Rows, up: Weight, bias: Buffer | None, pre: Buffer | None, activation: str
     ) -> Buffer:
         hidden = self.empty(up.stacked.shape[-2] // (2 if activation in GATED else 1))
-        ending = _Ending.of("Activate", activation, bias, pre, hidden)
-        self._along_rows(x, up, hidden.shape[-1], ending)
+        epilogue = _Epilogue.of("Activate", activation, bias, pre, hidden)
+        self._along_rows(x, up, hidden.shape[-1], epilogue)
         return hidden
 
     def pull_back(
@@ -131,7 +131,7 @@ class HopperGroups(Groups):
         hidden = self.empty(width)
         shares = self.program.empty((cdiv(width, _TILE), *self.batch, self.rows), weights.dtype)
         members = self.lookups.scales, pre, d_pre, hidden, shares, self.batches * self.rows
-        self._in_tiles(dy, down.transposed(), width, _Ending.of("PullBack", activation, *members))
+        self._in_tiles(dy, down.transposed(), width, _Epilogue.of("PullBack", activation, *members))
         return hidden, shares
 
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
@@ -146,26 +146,27 @@ class HopperGroups(Groups):
         assert isinstance(right, Buffer)
         stacks = matrices // self.experts
         problem = self._problem(left, right.shape[-1], self.batches // stacks, stacks)
-        if self.spans:  # Each is a batch with one expert, and all number the same rows.
+        if self.spans:
+            # Each span counts as a batch of one group. With rows=0, all index the same rows.
             problem = problem._replace(offsets=self.spans, experts=1, rows=0)
             problem = problem._replace(batches=matrices, stacks=matrices, sharers=1)
         tiles = matrices * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
-        ending = _Ending("Store", (out,))
-        self._product(left, _rows(right), problem, tiles, ending, outer=True, flipped=flipped)
+        epilogue = _Epilogue("Store", (out,))
+        self._product(left, _rows(right), problem, tiles, epilogue, outer=True, flipped=flipped)
         return out
 
-    def _along_rows(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
+    def _along_rows(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
         is_thin = self.is_thin and weight.stacked == _as_stored(weight.stacked)
-        (self._in_strips if is_thin else self._in_tiles)(x, weight, width, ending)
+        (self._in_strips if is_thin else self._in_tiles)(x, weight, width, epilogue)
 
-    def _in_tiles(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
+    def _in_tiles(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
         stacked, stored = weight.stacked, _as_stored(weight.stacked)
         problem = self._problem(x, width, weight.sharers, stacked.shape[0])
         tiles = self.most_tiles * cdiv(stacked.shape[-2], _TILE)
         right = Map(stored, stored.shape, stored.strides)
-        self._product(x, right, problem, tiles, ending, outer=False, flipped=stored != stacked)
+        self._product(x, right, problem, tiles, epilogue, outer=False, flipped=stored != stacked)
 
-    def _in_strips(self, x: Rows, weight: Weight, width: int, ending: _Ending) -> None:
+    def _in_strips(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
         stacked, split = weight.stacked, strips.split(x.shape[-1])
         slots = min(self.rows, self.rows // strips.ROWS + self.experts)
         across = cdiv(cdiv(stacked.shape[-2], 16) * split, strips.WARPS)
@@ -174,26 +175,32 @@ class HopperGroups(Groups):
             rows = x.tokens, x.sources, x.tokens.shape[-2], x.choices
         strides = [stride // 8 for stride in stacked.strides[:-1]]
         self.program.cuda(
-            self._kernel("thin_product", x, ending, outer=False, flipped=False),
+            self._kernel("thin_product", x, epilogue, outer=False, flipped=False),
             *(self.batches * slots * across, 32 * strips.WARPS),
             (*self._problem(x, width, weight.sharers, stacked.shape[0]),),
             (*rows, stacked, *strides, slots, across, split),
-            ending.members,
+            epilogue.members,
         )
 
     def _product(
-        self, left: Rows, right: Map, problem: _Problem, tiles: int, ending: _Ending, **form: bool
+        self,
+        left: Rows,
+        right: Map,
+        problem: _Problem,
+        tiles: int,
+        epilogue: _Epilogue,
+        **form: bool,
     ) -> None:
         """``tiles`` is the most that there can be."""
         claimed, order, token_of_row, _ = self.lookups
         assert self.launched < _MOST_PRODUCTS
         self.program.cuda(
-            self._kernel("product", left, ending, **form),
+            self._kernel("product", left, epilogue, **form),
             *(2 * min(tiles, self.program.card.multiprocessors // 2), _THREADS),
             *(_rows(left) if isinstance(left, Buffer) else right, right),  # Gathering needs no map.
             (*problem._replace(order=order, claimed=claimed, product=self.launched),),
             (left.tokens if isinstance(left, Dispatched) else None, token_of_row),
-            ending.members,
+            epilogue.members,
             shared_bytes=_SHARED_BYTES,
         )
         self.launched += 1
@@ -201,14 +208,16 @@ class HopperGroups(Groups):
     def _problem(self, left: Rows, *sizes: Any) -> _Problem:
         return _Problem(self.offsets, self.batches, self.experts, self.rows, left.shape[-1], *sizes)
 
-    def _kernel(self, name: str, left: Rows, ending: _Ending, outer: bool, flipped: bool) -> Kernel:
+    def _kernel(
+        self, name: str, left: Rows, epilogue: _Epilogue, outer: bool, flipped: bool
+    ) -> Kernel:
         defines = {
             "VALUE": C_TYPES[self.dtype],
             "PTX_TYPE": f'"{_PTX_TYPES[self.dtype]}"',
             "OUTER": int(outer),
             "GATHER": int(isinstance(left, Dispatched)),
             "FLIPPED": int(flipped),
-            "ENDING": ending.type,
+            "EPILOGUE": epilogue.type,
         }
         return Kernel("products.cu", name, (*(f"{k}={v}" for k, v in defines.items()),))
 
@@ -226,7 +235,7 @@ def _is_copyable(weight: Buffer) -> bool:
 def _rows(x: Buffer) -> Map:
     """Contiguous rows, which read as zero from any chosen row on.
 
-    The copy engine gives zeros only past the end of an axis. So the rows' axis is 2^30 long and is
+    TMA gives zeros only past the end of an axis. So the rows' axis is 2^30 long and is
     read at its very end, a second axis moves that end to the chosen row, and a third takes the 2^30
     off again by wrapping the address around 2^64.
     """

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from puremoe.kernels import spent
 from puremoe.kernels.gpu import gate, passes, routing
-from puremoe.kernels.gpu.program import Buffer, Program
-from puremoe.kernels.gpu.runner import program
 from puremoe.kernels.reference import layer as in_parts
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import program
 
 
 def forward(*args: Any) -> tuple[Tensor, ...]:
@@ -48,8 +48,8 @@ def _forward(
 ) -> list[Buffer] | None:
     if not _is_small(up, router, x):
         return None
-    logits = gate.logits_step(p, x, router)
-    routed = routing.route_step(p, logits, k, normalize)
+    logits = gate.emit_logits(p, x, router)
+    routed = routing.emit_route(p, logits, k, normalize)
     _, weights, _, _, *plan = routed
     y, pre = passes.forward(p, up, None, down, x, weights, *plan, **options)
     return [y, logits, *routed, pre]
@@ -77,11 +77,11 @@ def _backward(
         return grads
     dx = grads.pop(0) if needs[3] else None
     given = d_logits, d_probs, grads.pop(0), probs, weights, chosen
-    g = routing.logits_gradient_step(p, *given, normalize=normalize, dtype=x.dtype)
+    g = routing.emit_logits_gradient(p, *given, normalize=normalize, dtype=x.dtype)
     if needs[2]:
-        grads.append(gate.gradient_step(p, g, x))
+        grads.append(gate.emit_gradient(p, g, x))
     if dx:
-        gate.add_input_gradient_step(p, g, router, dx)
+        gate.emit_add_input_gradient(p, g, router, dx)
         grads.append(dx)
     return grads
 

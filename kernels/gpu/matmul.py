@@ -4,8 +4,8 @@ from torch import Tensor
 
 from puremoe.kernels.gpu import hopper, operands, permute
 from puremoe.kernels.gpu.products import Groups, Weight
-from puremoe.kernels.gpu.program import Buffer, Program
-from puremoe.kernels.gpu.runner import program
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import program
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _matmul(
     kind = hopper.HopperGroups if hopper.fits(p, [rows], [weight]) else Groups
     groups = kind(p, offsets, rows.shape[-2], rows.dtype, precision)
     out = groups.matmul(rows, Weight.of(weight, sharers))
-    permute.fill_spare_step(p, out, offsets)
+    permute.emit_fill_spare(p, out, offsets)
     return out
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from puremoe.kernels.gpu import hopper, passes, permute
-from puremoe.kernels.gpu.launch import cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
+from puremoe.kernels.runtime.launch import cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
 
 _SHORT = 64  # Rows in a group, on average. Longer ones gain less than reordering costs.
 
@@ -85,4 +85,4 @@ def _flat(x: Buffer) -> Buffer:
 
 def _reorder(p: Program, rows: Buffer, order: Buffer) -> Buffer:
     """``rows[order]``, as a dispatch in which each row has one choice."""
-    return permute.gather_step(p, rows, None, order.view(order.size, 1), order)
+    return permute.emit_gather(p, rows, None, order.view(order.size, 1), order)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from puremoe.kernels.gpu import runner
+from puremoe.kernels.runtime import runner
 
 
 def stack(weight: Tensor, batch: Sequence[int], *, transposed: bool = False) -> tuple[Tensor, int]:

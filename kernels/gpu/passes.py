@@ -7,9 +7,9 @@ the pre-activation outlive the forward pass.
 from collections.abc import Sequence
 
 from puremoe.kernels.gpu import hopper
-from puremoe.kernels.gpu.permute import combine_step, gather_step, sum_shares_step
+from puremoe.kernels.gpu.permute import emit_combine, emit_gather, emit_sum_shares
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
-from puremoe.kernels.gpu.program import Buffer, Program
+from puremoe.kernels.runtime.program import Buffer, Program
 
 
 def forward(
@@ -33,7 +33,7 @@ def forward(
         rows, Weight.of(up, sharers[0]), bias, pre if save else None, activation
     )
     out = groups.matmul(hidden, Weight.of(down, sharers[1]))
-    return [combine_step(p, out, weights, targets, sources), pre]
+    return [emit_combine(p, out, weights, targets, sources), pre]
 
 
 def backward(
@@ -67,10 +67,10 @@ def backward(
             d_out = _dispatch(groups, dy, plan, down.shape[-1], outer=True)
         d_down = groups.outer(d_out, hidden, keep)
     if needs[1]:
-        d_weights = sum_shares_step(p, x, shares, targets, sources)
+        d_weights = emit_sum_shares(p, x, shares, targets, sources)
     if needs[0]:
         d_rows = groups.matmul(d_pre, Weight.of(up, sharers[0]).transposed())
-        dx = combine_step(p, d_rows, None, targets, sources)
+        dx = emit_combine(p, d_rows, None, targets, sources)
     if needs[2]:
         d_up = groups.outer(d_pre, _dispatch(groups, x, plan, up.shape[-2], outer=True), keep)
     if ones:
@@ -95,5 +95,5 @@ def _groups(
 
 def _dispatch(groups: Groups, x: Buffer, plan: Sequence[Buffer], width: int, outer: bool) -> Rows:
     if groups.copies_rows(width, outer):
-        return gather_step(groups.program, x, None, *plan[:2])
+        return emit_gather(groups.program, x, None, *plan[:2])
     return Dispatched(x, plan[1], plan[0].shape[-1])

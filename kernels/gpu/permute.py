@@ -7,39 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
-from puremoe.kernels.gpu.runner import Build, program
 from puremoe.kernels.precision import wide
+from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import Build, program
 
 _THREADS = 256
 _SUM_LANES, _SUM_WAYS = 8, 64  # As in ``permute.cuh``.
 
 
-def gather_step(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
+def emit_gather(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
     sources = plan[1]
     rows, pack = p.empty((*sources.shape, x.shape[-1]), x.dtype), pack_of(x)
-    _launch(p, "gather", x, pack, 32 * sources.size, _layout(x, pack, *plan), x, scale, rows)
+    _launch(p, "gather", x, pack, 32 * sources.size, _plan(x, pack, *plan), x, scale, rows)
     return rows
 
 
-def combine_step(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
+def emit_combine(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
     y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), pack_of(rows)
-    _launch(p, "combine", rows, pack, y.size // pack, _layout(rows, pack, *plan), rows, scale, y)
+    _launch(p, "combine", rows, pack, y.size // pack, _plan(rows, pack, *plan), rows, scale, y)
     return y
 
 
-def row_dot_step(p: Program, x: Buffer, rows: Buffer, *plan: Buffer) -> Buffer:
+def emit_row_dot(p: Program, x: Buffer, rows: Buffer, *plan: Buffer) -> Buffer:
     dots, pack = p.empty(plan[0].shape, wide(x.dtype)), min(pack_of(x), pack_of(rows))
-    _launch(p, "row_dot", x, pack, 32 * dots.size, _layout(x, pack, *plan), x, rows, dots)
+    _launch(p, "row_dot", x, pack, 32 * dots.size, _plan(x, pack, *plan), x, rows, dots)
     return dots
 
 
-def sum_shares_step(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> Buffer:
+def emit_sum_shares(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> Buffer:
     """``shares [n, R]`` summed over ``n``, for each assignment. ``like`` only picks the module."""
     sums, pack = p.empty(plan[0].shape, shares.dtype), pack_of(like)
-    layout = _layout(like, pack, *plan)
-    _launch(p, "sum_shares", like, pack, sums.size, layout, shares, shares.shape[0], sums)
+    at = _plan(like, pack, *plan)
+    _launch(p, "sum_shares", like, pack, sums.size, at, shares, shares.shape[0], sums)
     return sums
 
 
@@ -55,14 +55,14 @@ def _expert_sums(
     experts, pack = offsets.shape[-1] - 1, pack_of(x)
     sums = p.empty((*x.shape[:keep], experts, x.shape[-1]), x.dtype)
     blocks = math.prod(sums.shape[:-1]) * cdiv(x.shape[-1] // pack, _SUM_LANES)
-    args = _layout(x, pack, targets, sources), offsets, experts, math.prod(x.shape[keep:-2])
+    args = _plan(x, pack, targets, sources), offsets, experts, math.prod(x.shape[keep:-2])
     p.cuda(
         kernel("expert_sums", x.dtype, pack), blocks, _SUM_LANES * _SUM_WAYS, *args, x, scale, sums
     )
     return sums
 
 
-def fill_spare_step(p: Program, rows: Buffer, offsets: Buffer) -> None:
+def emit_fill_spare(p: Program, rows: Buffer, offsets: Buffer) -> None:
     """Write the rows that no group owns."""
     *batch, length, width = rows.shape
     batches, pack = math.prod(batch), pack_of(rows)
@@ -77,7 +77,7 @@ def _alone(step: Build) -> Callable[..., Tensor]:
     )
 
 
-gather, combine, row_dot = map(_alone, (gather_step, combine_step, row_dot_step))
+gather, combine, row_dot = map(_alone, (emit_gather, emit_combine, emit_row_dot))
 _expert_sums_alone = _alone(_expert_sums)
 
 
@@ -93,7 +93,7 @@ def pack_of(x: Buffer) -> int:
     return 16 // size if x.aligned and x.shape[-1] * size % 16 == 0 else 1
 
 
-def _layout(x: Buffer, pack: int, targets: Buffer, sources: Buffer) -> tuple[Any, ...]:
+def _plan(x: Buffer, pack: int, targets: Buffer, sources: Buffer) -> tuple[Any, ...]:
     *batch, tokens, choices = targets.shape
     return (
         targets,

@@ -20,10 +20,10 @@ def problem(index: int | None) -> str | None:
 
 
 def _compile_a_kernel_of_each_kind(capability: tuple[int, int]) -> None:
-    from puremoe.kernels.gpu import binaries, nvrtc
-    from puremoe.kernels.gpu.program import Buffer, Step
     from puremoe.kernels.gpu.tiles.schedule import build_table
+    from puremoe.kernels.runtime import binaries, nvrtc
+    from puremoe.kernels.runtime.program import Buffer, Launch
 
     nvrtc.cubin("random.cu", (), capability)
     indices = Buffer(0, (1,), (1,), torch.int32, aligned=True)
-    binaries.bind(Step(build_table, 1, (indices, indices, 1, 1, 1), {"M": 128}), capability)
+    binaries.bind(Launch(build_table, 1, (indices, indices, 1, 1, 1), {"M": 128}), capability)

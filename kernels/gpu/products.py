@@ -7,9 +7,9 @@ import torch
 
 from puremoe.kernels.activations import GATED
 from puremoe.kernels.gpu import tiling
-from puremoe.kernels.gpu.launch import cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
 from puremoe.kernels.gpu.tiles import outer, rowwise, schedule
+from puremoe.kernels.runtime.launch import cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
 
 
 class Weight(NamedTuple):
@@ -83,7 +83,7 @@ class Groups:
         hidden, tiles = self.empty(up.stacked.shape[-2] // parts), self.tiles
         args = hidden.shape[-1], x.sources, x.tokens.shape[-2], x.choices, bias, pre, hidden
         tiles = tiles._replace(n=tiles.n // parts)
-        self._launch(rowwise.activate, tiles, x.tokens, up, *args, **_curve(activation))
+        self._launch(rowwise.activate, tiles, x.tokens, up, *args, **_constants(activation))
         return hidden
 
     def pull_back(
@@ -96,7 +96,7 @@ class Groups:
         results = self.empty(width), shares
         sizes = *weights.shape[-2:], self.batches * self.rows
         args = dy.sources, *sizes, weights, pre, d_pre, *results
-        constants = {"PIECE": tiles.piece, **_curve(activation)}
+        constants = {"PIECE": tiles.piece, **_constants(activation)}
         self._launch(
             rowwise.pull_back, tiles, dy.tokens, down.transposed(), width, *args, **constants
         )
@@ -150,5 +150,5 @@ class Groups:
         )
 
 
-def _curve(activation: str) -> dict[str, Any]:
-    return {"CURVE": GATED.get(activation, activation), "GATED": activation in GATED}
+def _constants(activation: str) -> dict[str, Any]:
+    return {"ACTIVATION": GATED.get(activation, activation), "GATED": activation in GATED}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from puremoe.kernels.gpu.launch import Kernel, cdiv, launch
+from puremoe.kernels.runtime.launch import Kernel, cdiv, launch
 
 
 def philox(keys: Tensor, blocks: int, stream: int) -> Tensor:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
-from puremoe.kernels.gpu.runner import program
 from puremoe.kernels.reference import routing as reference
+from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import program
 
 _SHARED_WORDS = 48 * 1024 // 4
 _MAX_CHUNKS = 128  # Every block reads every chunk's counts.
@@ -55,7 +55,7 @@ def logits_gradient(*args: Any) -> Tensor:
     return _logits_gradient(*tensors, normalize=normalize, dtype=dtype)
 
 
-def route_step(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
+def emit_route(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
     *leading, count = logits.shape
     probs = p.empty(logits.shape, logits.dtype)
     choices = [p.empty((*leading, k), dtype) for dtype in (logits.dtype, torch.int64, torch.bool)]
@@ -63,7 +63,7 @@ def route_step(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buff
     return [probs, *choices, *_sort(p, choices[1], choices[2], count, leading[-1] * k)]
 
 
-def logits_gradient_step(p: Program, *given: Any, normalize: bool, dtype: torch.dtype) -> Buffer:
+def emit_logits_gradient(p: Program, *given: Any, normalize: bool, dtype: torch.dtype) -> Buffer:
     *_, probs, weights, _ = given
     out = p.empty(probs.shape, dtype)
     _for_each_token(p, "logits_gradient", out, *given, out, k=weights.shape[-1], flags=[normalize])
@@ -120,7 +120,7 @@ def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> l
     return plan
 
 
-_route, _logits_gradient = program(route_step), program(logits_gradient_step)
+_route, _logits_gradient = program(emit_route), program(emit_logits_gradient)
 _sort_alone = program(_sort)
 
 

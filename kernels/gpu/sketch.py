@@ -4,11 +4,11 @@ import struct
 
 from torch import Tensor
 
-from puremoe.kernels.gpu.launch import C_TYPES, Kernel, cdiv
-from puremoe.kernels.gpu.program import Buffer, Program
-from puremoe.kernels.gpu.runner import program
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.sketch import length
+from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import program
 
 _COLUMNS = 256  # As in ``sketch.cu``, which also says what follows the sums.
 

@@ -1,6 +1,6 @@
 """The tiles of ``csrc/strip.cuh``: 16 rows of a weight, times a strip of ``ROWS`` rows."""
 
-from puremoe.kernels.gpu.launch import cdiv
+from puremoe.kernels.runtime.launch import cdiv
 
 ROWS = 8
 WARPS = 8  # In a block.

@@ -12,7 +12,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int = 2  # Programs on each multiprocessor.
-    piece: int = 32  # Columns that the backward ending works on at a time.
+    piece: int = 32  # Columns that the backward epilogue works on at a time.
 
     def options(self) -> dict[str, Any]:
         shape = {"M": self.m, "N": self.n, "K": self.k}

@@ -13,7 +13,7 @@ import torch
 from numpy import ravel_multi_index
 from torch import Tensor
 
-from puremoe.kernels.activations import CURVES, GATED, activate
+from puremoe.kernels.activations import ACTIVATIONS, GATED, activate
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.matmul import Batch, accumulator, add_outer, groups
 
@@ -132,19 +132,19 @@ def backward(
 
 def _through_activation(pre: Tensor, g: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The hidden units, and the cotangent of ``pre``, in few passes. This overwrites ``g``."""
-    curve, gate, d_pre = CURVES[GATED.get(activation, activation)], pre, g
+    f, gate, d_pre = ACTIVATIONS[GATED.get(activation, activation)], pre, g
     if activation in GATED:
         d_pre = torch.empty_like(pre)
         (gate, up), (d_gate, d_up) = pre.chunk(2, -1), d_pre.chunk(2, -1)
-        hidden = curve.value(gate)
+        hidden = f.value(gate)
         torch.mul(g, hidden, out=d_up)
         g, hidden = g.mul_(up), hidden.mul_(up)
     else:
-        hidden, d_gate = curve.value(pre), g
-    if curve.backward:
-        curve.backward(g, gate, grad_input=d_gate)
+        hidden, d_gate = f.value(pre), g
+    if f.backward:
+        f.backward(g, gate, grad_input=d_gate)
     else:
-        torch.mul(g, curve.slope(gate), out=d_gate)
+        torch.mul(g, f.slope(gate), out=d_gate)
     return hidden, d_pre
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from puremoe.kernels.precision import autocast
-from puremoe.pure.capacity import Capacity
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params, Shapes
-from puremoe.pure.dispatch import as_matrix
-from puremoe.pure.parallel.layout import Parallel
-from puremoe.pure.parallel.ranks import Ranks
-from puremoe.pure.routing import masked
+from puremoe.pure.layer.config import MoEConfig, Params, Shapes
+from puremoe.pure.layer.parallel import Parallel
+from puremoe.pure.layer.ranks import Ranks
+from puremoe.pure.routers.capacity import Capacity
+from puremoe.pure.routers.dispatch import as_matrix
+from puremoe.pure.routers.routing import masked
 from puremoe.pure.sharding.mesh import Axis
 
 

@@ -6,18 +6,18 @@ from torch import Tensor
 
 from puremoe.kernels.activations import activate
 from puremoe.kernels.precision import autocast, cast, wide
-from puremoe.pure.biases import token_biases_p
-from puremoe.pure.capacity import as_capacity, budget_rows, within_budget, within_capacity
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params, expert_shapes, shared_shapes
-from puremoe.pure.dispatch import Plan, as_matrix, sorted_plan, with_axes
-from puremoe.pure.experts import affine, experts_p
 from puremoe.pure.layer.call import Call, begin
+from puremoe.pure.layer.config import MoEConfig, Params, expert_shapes, shared_shapes
+from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.route import needs_rows
-from puremoe.pure.linear import linear
-from puremoe.pure.parallel.layout import Parallel
-from puremoe.pure.permute import combine_p, gather_p
-from puremoe.pure.routing import Routing, assignments, masked
+from puremoe.pure.ops.biases import token_biases_p
+from puremoe.pure.ops.experts import affine, experts_p
+from puremoe.pure.ops.linear import linear
+from puremoe.pure.ops.permute import combine_p, gather_p
+from puremoe.pure.routers.capacity import as_capacity, budget_rows, within_budget, within_capacity
+from puremoe.pure.routers.dispatch import Plan, as_matrix, sorted_plan, with_axes
+from puremoe.pure.routers.routing import Routing, assignments, masked
 from puremoe.pure.sharding.mesh import Axis
 
 _check = Checker("moe")

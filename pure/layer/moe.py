@@ -8,19 +8,19 @@ from torch import Tensor
 
 from puremoe.kernels.precision import autocast
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params
-from puremoe.pure.dispatch import with_axes
-from puremoe.pure.gates import LinearGate
 from puremoe.pure.layer.call import Call, begin
+from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.experts import plan_for, ready_experts, shared_experts, weighted_sum
+from puremoe.pure.layer.parallel import Parallel
+from puremoe.pure.layer.plain import plain_p
+from puremoe.pure.layer.renumbered import check_router
 from puremoe.pure.layer.route import choose, gate_logits, needs_rows, shaped_like
 from puremoe.pure.layer.soft import mix
-from puremoe.pure.parallel.layout import Parallel
-from puremoe.pure.parallel.renumbered import check_router
-from puremoe.pure.plain import plain_p
-from puremoe.pure.routers.balanced import Soft
+from puremoe.pure.routers.across import Soft
+from puremoe.pure.routers.dispatch import with_axes
+from puremoe.pure.routers.gates import LinearGate
+from puremoe.pure.routers.routing import Router, Routing, traits_of
 from puremoe.pure.routers.top_k import TopK
-from puremoe.pure.routing import Router, Routing, traits_of
 from puremoe.pure.sharding.mesh import Axis
 
 _check = Checker("moe")

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure import keys
-from puremoe.pure.capacity import queue_slots, within_budget
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params
-from puremoe.pure.dispatch import with_axes
 from puremoe.pure.layer.call import Call, begin
-from puremoe.pure.parallel.layout import Parallel
-from puremoe.pure.parallel.renumbered import check_router
-from puremoe.pure.routers.balanced import Soft
+from puremoe.pure.layer.config import MoEConfig, Params
+from puremoe.pure.layer.parallel import Parallel
+from puremoe.pure.layer.renumbered import check_router
+from puremoe.pure.routers.across import Soft
+from puremoe.pure.routers.capacity import queue_slots, within_budget
+from puremoe.pure.routers.dispatch import with_axes
 from puremoe.pure.routers.fixed import Replay
+from puremoe.pure.routers.routing import Router, Routing, checked, each_field, traits_of
 from puremoe.pure.routers.top_k import TopK
-from puremoe.pure.routing import Router, Routing, checked, each_field, traits_of
 from puremoe.pure.severed import guarded, is_severing
 from puremoe.pure.sharding.mesh import Axis
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from puremoe.kernels.dense import over_tokens
 from puremoe.kernels.precision import cast
-from puremoe.pure.dispatch import Plan
 from puremoe.pure.layer.call import Call
 from puremoe.pure.layer.experts import on_rows, weighted_sum
-from puremoe.pure.linear import linear, matmul
+from puremoe.pure.ops.linear import linear, matmul
+from puremoe.pure.ops.permute import sort_p
+from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.routers.routing import Routing, masked
 from puremoe.pure.routers.scoring import Scoring, best
-from puremoe.pure.routing import Routing, masked
-from puremoe.pure.sort import sort_p
 
 
 def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tuple[Tensor, Routing]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from puremoe.kernels.precision import FLOATS, double, double_device
 from puremoe.pure import tree
-from puremoe.pure.dtensors import dtensor_problem
+from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.tree import Tree
 
 Scalar = float | Tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
-from puremoe.pure.dtensors import dtensor_problem
+from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.optim.recipe import Recipe, check_schedules, moments
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree

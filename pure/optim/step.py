@@ -12,7 +12,7 @@ from puremoe.kernels.multi_tensor import Repeat
 from puremoe.kernels.precision import double
 from puremoe.kernels.reference.adam import Rule, Scalars, root
 from puremoe.pure import internals, tree
-from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.donation import check_donation

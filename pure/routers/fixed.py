@@ -11,9 +11,9 @@ from puremoe.pure import keys
 from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.balanced import ExpertChoice
+from puremoe.pure.routers.across import ExpertChoice
+from puremoe.pure.routers.routing import Declared, RouterTraits, Routing, assignments
 from puremoe.pure.routers.scoring import SCORES, Scoring, best, prepare
-from puremoe.pure.routing import Declared, RouterTraits, Routing, assignments
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routing import Declared, Routing, each_field, masked
+from puremoe.pure.routers.routing import Declared, Routing, each_field, masked
 from puremoe.pure.severed import guarded, is_severing
 
 SCORES = "softmax", "softmax_after", "sigmoid"

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
+from puremoe.pure.routers.routing import RouterTraits, Routing, masked
 from puremoe.pure.routers.scoring import Scoring, best, prepare
-from puremoe.pure.routing import RouterTraits, Routing, masked
 
 
 @dataclass(frozen=True, repr=False)

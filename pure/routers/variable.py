@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from puremoe.pure.checks import Checker
+from puremoe.pure.routers.routing import Declared, RouterTraits, Routing
 from puremoe.pure.routers.scoring import Scoring, best, prepare
-from puremoe.pure.routing import Declared, RouterTraits, Routing
 
 
 @dataclass(frozen=True)

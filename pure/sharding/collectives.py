@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from puremoe.kernels.communication import OPAQUE, computable
 from puremoe.kernels.precision import cast, widest
+from puremoe.kernels.runtime.communication import OPAQUE, computable
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from puremoe.kernels.communication import computable
 from puremoe.kernels.precision import cast
+from puremoe.kernels.runtime.communication import computable
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.process_groups import channel
+from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure.primitive import Rule, Unsaved, batch_at, primitive
 from puremoe.pure.sharding.mesh import Group, Later
 from puremoe.pure.sharding.transport import ProcessGroup, exchange_p, ragged_batch, ragged_p

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from puremoe.kernels.communication import IMMOVABLE
+from puremoe.kernels.runtime.communication import IMMOVABLE
 from puremoe.pure import tree
-from puremoe.pure.dtensors import dtensor_problem
+from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.sharding.mesh import Group
 from puremoe.pure.sharding.specs import leaf_names
 from puremoe.pure.tree import Tree

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from puremoe.pure.sharding.specs import Layout
+from puremoe.pure.sharding.specs import Cuts
 
 Sizes = tuple[tuple[str, int], ...]
 
@@ -22,7 +22,7 @@ class Move(NamedTuple):
 
     collective: str
     axes: tuple[str, ...]
-    layout: Layout
+    layout: Cuts
     joins: int = -1
     cuts: int = -1
     sources: tuple[int, ...] = ()
@@ -30,14 +30,14 @@ class Move(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def cheapest(
-    shape: tuple[int, ...], sizes: Sizes, source: Layout, target: Layout
+    shape: tuple[int, ...], sizes: Sizes, source: Cuts, target: Cuts
 ) -> tuple[tuple[Move, Fraction], ...]:
     """The moves, each with the share of the whole tensor that the average rank receives in it.
 
     Among plans that move equally little, it is one with the fewest steps.
     """
     size_of, order = dict(sizes), itertools.count()
-    queue: list[tuple[Fraction, int, int, Layout, tuple[tuple[Move, Fraction], ...]]]
+    queue: list[tuple[Fraction, int, int, Cuts, tuple[tuple[Move, Fraction], ...]]]
     queue, settled = [(Fraction(0), 0, next(order), source, ())], set()
     while True:  # Gathering everything and cutting it afresh always gets there.
         cost, steps, _, layout, plan = heapq.heappop(queue)
@@ -54,7 +54,7 @@ def cheapest(
                 heapq.heappush(queue, (cost + share, steps + 1, next(order), move.layout, longer))
 
 
-def _moves(layout: Layout, sizes: dict[str, int]) -> Iterator[tuple[Move, Fraction]]:
+def _moves(layout: Cuts, sizes: dict[str, int]) -> Iterator[tuple[Move, Fraction]]:
     used = tuple(axis for axis in sizes if any(axis in axes for axes in layout))
     held = Fraction(1, _count(used, sizes))
     for dim, axes in enumerate(layout):
@@ -80,7 +80,7 @@ def _moves(layout: Layout, sizes: dict[str, int]) -> Iterator[tuple[Move, Fracti
 
 def _rearrangements(
     axes: tuple[str, ...], pieces: list[int], sizes: dict[str, int]
-) -> Iterator[Layout]:
+) -> Iterator[Cuts]:
     """Every layout of exactly these axes that cuts each dimension into so many pieces."""
     if not pieces:
         if not axes:
@@ -94,11 +94,11 @@ def _rearrangements(
 
 
 def _sources(
-    axes: tuple[str, ...], before: Layout, after: Layout, sizes: dict[str, int]
+    axes: tuple[str, ...], before: Cuts, after: Cuts, sizes: dict[str, int]
 ) -> tuple[int, ...]:
     """For each rank along ``axes``, the one that holds the block that it needs."""
 
-    def blocks(layout: Layout) -> list[int]:
+    def blocks(layout: Cuts) -> list[int]:
         order = list(itertools.chain(*layout))
         strides = [_count(tuple(order[order.index(axis) + 1 :]), sizes) for axis in axes]
         offsets = [[i * s for i in range(sizes[a])] for a, s in zip(axes, strides, strict=True)]
@@ -112,5 +112,5 @@ def _count(axes: tuple[str, ...], sizes: dict[str, int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 
-def _with(layout: Layout, dim: int, axes: tuple[str, ...]) -> Layout:
+def _with(layout: Cuts, dim: int, axes: tuple[str, ...]) -> Cuts:
     return (*layout[:dim], axes, *layout[dim + 1 :])

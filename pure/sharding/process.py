@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from puremoe.kernels import process_groups
-from puremoe.kernels.communication import Options
+from puremoe.kernels.runtime import process_groups
+from puremoe.kernels.runtime.communication import Options
 from puremoe.pure.sharding.mesh import Frame, Mesh, call_within, frames
 from puremoe.pure.sharding.transport import ProcessGroup
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from puremoe.kernels.communication import can_read
-from puremoe.kernels.process_groups import channel
-from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.kernels.runtime.communication import can_read
+from puremoe.kernels.runtime.process_groups import channel
+from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.primitive import Rule, batch_in_front, primitive
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start

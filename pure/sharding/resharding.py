@@ -14,7 +14,7 @@ from puremoe.pure.sharding import planner
 from puremoe.pure.sharding.collectives import all_to_all, ppermute, shard, unshard
 from puremoe.pure.sharding.mesh import Mesh, frames
 from puremoe.pure.sharding.specs import (
-    Layout,
+    Cuts,
     P,
     check_spec,
     indivisible,
@@ -58,7 +58,7 @@ def reshard(x: Tree, source: Tree, target: Tree) -> Tree:
     return tree.unflatten(structure, leaves)
 
 
-class Step(NamedTuple):
+class Transfer(NamedTuple):
     """A collective, the spec that it leaves, and the bytes that the average rank receives."""
 
     collective: str
@@ -72,7 +72,7 @@ class ReshardPlan:
     """What ``reshard`` does to one tensor. Print it."""
 
     source: P
-    steps: tuple[Step, ...]
+    steps: tuple[Transfer, ...]
 
     @property
     def bytes(self) -> float:
@@ -105,7 +105,7 @@ def reshard_plan(
         check_spec("reshard_plan", "the tensor", whole, spec, mesh.shape)
     problem = _problem("reshard_plan", "the tensor", shape, mesh.shape, source, target)
     steps = [
-        Step(move.collective, move.axes, P(*move.layout), float(share * whole.nbytes))
+        Transfer(move.collective, move.axes, P(*move.layout), float(share * whole.nbytes))
         for move, share in planner.cheapest(*problem)
     ]
     return ReshardPlan(source, tuple(steps))
@@ -115,13 +115,13 @@ def _pieces(spec: P, ndim: int, sizes: Mapping[str, int]) -> list[int]:
     return [math.prod([sizes[axis] for axis in axes]) for axes in _layout(spec, ndim)]
 
 
-def _layout(spec: P, ndim: int) -> Layout:
+def _layout(spec: P, ndim: int) -> Cuts:
     return spec.dims + ((),) * (ndim - len(spec.dims))
 
 
 def _problem(
     who: str, name: str, shape: Sequence[int], sizes: Mapping[str, int], source: P, target: P
-) -> tuple[tuple[int, ...], planner.Sizes, Layout, Layout]:
+) -> tuple[tuple[int, ...], planner.Sizes, Cuts, Cuts]:
     for spec in (source, target):
         refuse_parts(who, name, spec)
         for dim, n in enumerate(_pieces(spec, len(shape), sizes)):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from puremoe.kernels.communication import computable
 from puremoe.kernels.precision import cast
+from puremoe.kernels.runtime.communication import computable
 
 
 def starts_of(lengths: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
-from puremoe.pure.dtensors import refuse_dtensor
+from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.sharding.mesh import Axis, axis_names
 from puremoe.pure.tree import Tree
 
-Layout = tuple[tuple[str, ...], ...]
+Cuts = tuple[tuple[str, ...], ...]
 
 
 class P:
@@ -34,7 +34,7 @@ class P:
         dims = [() if axis is None else axis_names("P", axis) for axis in axes]
         while dims and not dims[-1]:
             dims.pop()
-        self.dims: Layout = tuple(dims)
+        self.dims: Cuts = tuple(dims)
         self.axes = tuple([name for names in dims for name in names])
         self.parts: dict[int, int] = {}
         for dim, count in (parts or {}).items():

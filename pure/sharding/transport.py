@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.process_groups import channel
+from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure.primitive import Rule, batch_at, multilinear, primitive
 from puremoe.pure.sharding.mesh import Group
 

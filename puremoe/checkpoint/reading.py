@@ -15,7 +15,7 @@ from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import ARRAYS, Block, Leaf, Share, window
 from puremoe.checkpoint.ties import ties
 from puremoe.pure import tree
-from puremoe.pure.parallel.renumbered import layers, mark
+from puremoe.pure.layer.renumbered import layers, mark
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
 

@@ -15,7 +15,7 @@ from puremoe.checkpoint import disk, manifest, values
 from puremoe.checkpoint.documents import MIB
 from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import Leaf, Share, window
-from puremoe.pure.parallel.renumbered import is_marked, layers
+from puremoe.pure.layer.renumbered import is_marked, layers
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
 

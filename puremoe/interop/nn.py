@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from puremoe.interop.steered import Steered
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params
+from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.moe import moe
-from puremoe.pure.parallel.renumbered import is_marked, mark
-from puremoe.pure.routing import Routing
+from puremoe.pure.layer.renumbered import is_marked, mark
+from puremoe.pure.routers.routing import Routing
 
 __all__ = ["MoE"]
 

@@ -3,10 +3,10 @@
 import torch
 
 from puremoe.pure import internals
-from puremoe.pure.dispatch import Plan
+from puremoe.pure.layer.statistics import RoutingStats
 from puremoe.pure.optim import LossScale, OptimizerState
-from puremoe.pure.routing import Routing
-from puremoe.pure.statistics import RoutingStats
+from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.routers.routing import Routing
 
 for cls in LossScale, OptimizerState, Plan, Routing, RoutingStats:
     internals.register_named_tuple(cls, serialized_type_name=f"puremoe.{cls.__name__}")

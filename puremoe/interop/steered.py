@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routing import RouterTraits, Routing, traits_of
+from puremoe.pure.routers.routing import RouterTraits, Routing, traits_of
 
 
 @dataclass(frozen=True, eq=False)

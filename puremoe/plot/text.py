@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from puremoe.plot import canvas
 from puremoe.pure.checks import Checker
-from puremoe.pure.routing import Routing, checked
+from puremoe.pure.routers.routing import Routing, checked
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,10 +6,11 @@ import torch
 from triton.runtime import interpreter
 
 from puremoe.kernels import backend
-from puremoe.kernels.gpu import experts, matmul, runner, tiling
-from puremoe.kernels.gpu.launch import Kernel
-from puremoe.kernels.gpu.program import Buffer, Card
+from puremoe.kernels.gpu import experts, matmul, tiling
 from puremoe.kernels.reference import permute
+from puremoe.kernels.runtime import runner
+from puremoe.kernels.runtime.launch import Kernel
+from puremoe.kernels.runtime.program import Buffer, Card
 
 
 def install(monkeypatch):
@@ -25,7 +26,7 @@ def install(monkeypatch):
 
 class Interpreted:
     def __init__(self, program, given, results, device):
-        self.steps, self.owned, self.results = program.steps, program.buffers[given:], results
+        self.launches, self.owned, self.results = program.launches, program.buffers[given:], results
 
     def __call__(self, given, pointers):
         tensors = [x for x in given if x is not None] + [*map(poisoned, self.owned)]
@@ -35,7 +36,7 @@ class Interpreted:
                 return tensors[arg.slot]
             return type(arg)(map(fill, arg)) if isinstance(arg, tuple | list) else arg
 
-        for kernel, blocks, args, options in self.steps:
+        for kernel, blocks, args, options in self.launches:
             if isinstance(kernel, Kernel):
                 TWINS[kernel.name](*fill(args))
             else:

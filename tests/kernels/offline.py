@@ -8,25 +8,16 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import (
-    binaries,
-    experts,
-    layer,
-    matmul,
-    nvrtc,
-    permute,
-    routing,
-    runner,
-    sketch,
-)
-from puremoe.kernels.gpu.launch import Kernel
-from puremoe.kernels.gpu.program import Buffer, Card
+from puremoe.kernels.gpu import experts, layer, matmul, permute, routing, sketch
+from puremoe.kernels.runtime import binaries, nvrtc, runner
+from puremoe.kernels.runtime.launch import Kernel
+from puremoe.kernels.runtime.program import Buffer, Card
 
 COMPILED, VARIANTS = [], set()
 
 
 def compiling_runner(program, given, results, device):
-    for step in program.steps:
+    for step in program.launches:
         compile_step(step.kernel, program.card, step)
 
     def blank(buffer):

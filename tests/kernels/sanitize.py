@@ -4,7 +4,7 @@ import torch
 from torch.func import grad, vmap
 
 import puremoe as pm
-from puremoe.kernels.gpu import runner
+from puremoe.kernels.runtime import runner
 
 runner._SMALL_BYTES = -1  # Give every buffer an allocation, and so bounds, of its own.
 

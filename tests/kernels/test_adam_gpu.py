@@ -29,7 +29,8 @@ from tests.pure.optim.runs import (
 )
 
 pytest.importorskip("cuda.bindings")
-from puremoe.kernels.gpu import adam, driver, nvrtc
+from puremoe.kernels.gpu import adam
+from puremoe.kernels.runtime import driver, nvrtc
 
 gpu = pytest.mark.gpu
 either_way = pytest.mark.parametrize("donate", [False, True])

@@ -12,7 +12,7 @@ import pytest
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
-from puremoe.kernels.gpu import nvrtc
+from puremoe.kernels.runtime import nvrtc
 
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}

@@ -264,10 +264,10 @@ def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "file", ["kernels/dense.py", "kernels/reference/adam.py", "pure/linear.py"]
+    "file", ["kernels/dense.py", "kernels/reference/adam.py", "pure/ops/linear.py"]
 )
 def test_a_changed_rule_changes_the_compilers_key(file, tmp_path):
-    copy, code = tmp_path / "puremoe", "import puremoe.pure.linear as x; print(x._linear_p)"
+    copy, code = tmp_path / "puremoe", "import puremoe.pure.ops.linear as x; print(x._linear_p)"
     shutil.copytree(Path(pm.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so"))
     (copy / file).write_text((copy / file).read_text() + "# Changed.\n")
     name = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip()

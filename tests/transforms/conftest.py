@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from puremoe.kernels import ambient, graphs
+from puremoe.kernels.runtime import ambient, graphs
 
 
 class Recorder:

@@ -8,7 +8,7 @@ from torch.func import grad, vmap
 from torch.utils._pytree import tree_leaves, tree_map
 
 import puremoe as pm
-from puremoe.kernels import graphs
+from puremoe.kernels.runtime import graphs
 from puremoe.transforms import replay
 
 

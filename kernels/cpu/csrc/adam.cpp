@@ -74,7 +74,7 @@ template <class Task> void for_each_chunk(const Job& job, Task task) {
 
 // Update the elements from `begin` to `end`, `count` at a time.
 template <class Real>
-INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int begin, int end,
+INLINE void sweep(const Update<Real> step, const Chunk& chunk, Dtypes dtypes, int begin, int end,
                   int count) {
   using Values = Vector<Real>;
   const char* in[COLUMNS] = {};
@@ -102,12 +102,12 @@ INLINE void sweep(const Step<Real> step, const Chunk& chunk, Dtypes dtypes, int 
 }
 
 // With 16 bits throughout, the long chain through the root and the division keeps the processor
-// waiting. So this is Step::apply, operation for operation, cut into two stages, of which the
+// waiting. So this is Update::apply, operation for operation, cut into two stages, of which the
 // second runs a few cache lines behind. Each takes a line from one column at a time, as columns can
 // evict each other's lines. It stays out of line to have the registers to itself.
 // Returns how many elements it did.
 template <Dtype Stored, bool SlowDivider>
-__attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chunk& chunk) {
+__attribute__((noinline)) int sweep_in_stages(const Update<float> step, const Chunk& chunk) {
   constexpr unsigned LAG = 8;
   const char* in[] = {chunk.input(GRAD, 2), chunk.input(PARAM, 2), chunk.input(MU, 2),
                       chunk.input(NU, 2)};
@@ -162,7 +162,7 @@ __attribute__((noinline)) int sweep_in_stages(const Step<float> step, const Chun
 // An Adam step with the usual dtypes gets a loop of its own, with nothing left to test inside it.
 // Returns how many elements it did: none unless these are its dtypes.
 template <Dtype Values, Dtype State>
-int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
+int sweep_if_usual(Update<float> step, const Chunk& chunk, Dtypes dtypes) {
   if (dtypes.grad != Values || dtypes.param != Values || dtypes.state != State) return 0;
   if (step.skip || !step.has_mu || !step.has_nu || step.has_residual != (Values != State)) return 0;
   step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
@@ -180,7 +180,7 @@ int sweep_if_usual(Step<float> step, const Chunk& chunk, Dtypes dtypes) {
 }
 
 template <class Real> void update(const Recipe& recipe, const Chunk& chunk, Dtypes dtypes) {
-  const Step<Real> step(recipe, chunk, dtypes.state == FLOAT16);
+  const Update<Real> step(recipe, chunk, dtypes.state == FLOAT16);
   int done = 0;
   if constexpr (std::is_same_v<Real, float>)
     done = sweep_if_usual<FLOAT32, FLOAT32>(step, chunk, dtypes) +

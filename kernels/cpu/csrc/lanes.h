@@ -130,12 +130,12 @@ INLINE Floats root_by_multiplying(Floats x) {
 #endif
 }
 
-// Step::finite_part, which AVX-512 has as one instruction: its table maps NaN and infinity to zero.
+// Update::finite_part, which AVX-512 has as one instruction: its table maps NaN and infinity to zero.
 INLINE Floats finite_part(Floats x) {
 #if defined(__AVX512F__)
   return _mm512_fixupimm_ps(x, x, _mm512_set1_epi32(0x00880088), 0);
 #else
-  return Step<float>::finite_part(x);
+  return Update<float>::finite_part(x);
 #endif
 }
 

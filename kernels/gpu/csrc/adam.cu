@@ -66,7 +66,7 @@ struct Operands {
              misalignment(new_nu) | misalignment(new_residual));
   }
 
-  template <int N> INLINE void advance(const Step<Real>& step, int i) const {
+  template <int N> INLINE void advance(const Update<Real>& step, int i) const {
     const auto g = load<N>(grad, i);
     auto p = load<N>(param, i);
     Pack<State, N> m = {}, v = {}, r = {};
@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
   const Chunk chunk = locate(work, blockIdx.x, CHUNK);
-  Step<Real> step(recipe, chunk, IS_HALF<State>);
+  Update<Real> step(recipe, chunk, IS_HALF<State>);
   // As constants, these leave the loop nothing to test.
   step.has_mu = SLOTS & 1, step.has_nu = SLOTS & 2, step.has_residual = SLOTS & 4;
   const Operands operands(chunk);

@@ -70,11 +70,11 @@ INLINE Chunk locate(const Work& work, i64 index, unsigned chunk_size) {
 }
 
 // The step of one chunk, computed in Real.
-template <class Real> struct Step {
+template <class Real> struct Update {
   Real b1, a1, b2, a2, eps, grad_scale, l2, rate, shrink;
   bool skip, has_mu, has_nu, has_residual, has_float16_state;
 
-  INLINE Step(const Recipe& recipe, const Chunk& chunk, bool has_float16_state)
+  INLINE Update(const Recipe& recipe, const Chunk& chunk, bool has_float16_state)
       : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)),
         has_float16_state(has_float16_state) {
     const double* hyper = recipe.hyper + chunk.member * recipe.width;

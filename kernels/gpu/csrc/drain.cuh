@@ -2,37 +2,37 @@
 //
 // A warpgroup rounds its 64 x 256 sums, which frees their registers at once. The left half waits in
 // shared memory, and the right half in 32 registers until the left is gone. Between the next tile's
-// steps, each warp passes its 16 rows to the ending in pieces of 4 rows by 64 columns.
+// steps, each warp passes its 16 rows to the epilogue in pieces of 4 rows by 64 columns.
 #pragma once
-#include "endings.cuh"
+#include "epilogues.cuh"
 
 // Where a warpgroup's results go.
 struct Patch {
   int row, end, column, group;
 };
 
-// Gathered rows are dealt to the four warps in fours, so that they share a short group's ending.
+// Gathered rows are dealt to the four warps in fours, so that they share a short group's epilogue.
 // This takes the number of four rows in the group to their number in the box, and back.
 __device__ constexpr u32 dealt(u32 four) { return four % 4 * 4 + four / 4; }
 
-template <class Ending, bool Transposed, bool Dealt> struct Drain {
-  static constexpr u32 PARTS = Ending::PARTS, PIECES = 16 / PARTS;
-  static constexpr u32 BURST = Ending::BURST, CALLS = PIECES / BURST;
+template <class Epilogue, bool Transposed, bool Dealt> struct Drain {
+  static constexpr u32 PARTS = Epilogue::PARTS, PIECES = 16 / PARTS;
+  static constexpr u32 BURST = Epilogue::BURST, CALLS = PIECES / BURST;
 
-  const Ending& ending;
+  const Epilogue& epilogue;
   const u32 width;             // In packs.
   unsigned char* const boxes;  // Two of them.
   u32 piece = PIECES;
   Patch patch;
   u32 held[32];
-  typename Ending::Inputs inputs;
+  typename Epilogue::Inputs inputs;
   float row_sums[4];  // This lane's terms, with the current row's first.
   int span, credit;   // A step earns CALLS, and a burst of pieces costs the span.
 
   // The last tile must be gone.
   __device__ void take(Sums& sums, Patch where) {
     patch = where, piece = 0;
-    ending.shift(sums, spot(0, 0, 0));
+    epilogue.shift(sums, spot(0, 0, 0));
 #pragma unroll
     for (int i = 0; i < 32; ++i) held[i] = round_pair(sums.at[2 * i], sums.at[2 * i + 1]);
     stage();
@@ -65,8 +65,8 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
 #pragma unroll
       for (u32 i = 0; i < BURST; ++i) {
         const Spot at = spot(piece | i);
-        if constexpr (Ending::SUMS) add_up(at.live ? ending.finish(at, results[i], inputs) : 0);
-        else if (at.live) ending.finish(at, results[i], inputs);
+        if constexpr (Epilogue::SUMS) add_up(at.live ? epilogue.finish(at, results[i], inputs) : 0);
+        else if (at.live) epilogue.finish(at, results[i], inputs);
       }
       piece += BURST;
       fetch();
@@ -87,8 +87,8 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
   }
 
   __device__ void fetch() {
-    if (const Spot at = spot(piece); piece < PIECES && at.live) ending.fetch(at, inputs);
-    if (const Spot at = spot(piece + 2); piece + 2 < PIECES && at.live) ending.foresee(at);
+    if (const Spot at = spot(piece); piece < PIECES && at.live) epilogue.fetch(at, inputs);
+    if (const Spot at = spot(piece + 2); piece + 2 < PIECES && at.live) epilogue.foresee(at);
   }
 
   __device__ void add_up(float term) {
@@ -99,7 +99,7 @@ template <class Ending, bool Transposed, bool Dealt> struct Drain {
     for (int distance = 1; distance < 8; distance *= 2)
       term += __shfl_xor_sync(ALL_LANES, term, distance);
     const Spot at = spot(piece % 4, 0, 0);
-    if (at.live && lane() % 8 == 0) ending.keep_sum(at, term);
+    if (at.live && lane() % 8 == 0) epilogue.keep_sum(at, term);
   }
 
   // Only a transposed tile passes between warps.

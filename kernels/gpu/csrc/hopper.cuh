@@ -1,4 +1,4 @@
-// Hopper's instructions: barriers, the copy engine and the warpgroup product. Shared memory is
+// Hopper's instructions: barriers, TMA and the warpgroup product. Shared memory is
 // named by 32-bit addresses, and every operand in it is made of boxes.
 #pragma once
 #include "common.cuh"
@@ -73,7 +73,7 @@ __device__ inline void send(u32 rank, u32 to, int4 words, Barrier& sent) {
       "r"(in_block(rank, sent.at())) : "memory");
 }
 
-// A tensor of four axes, as the driver describes it to the copy engine.
+// A tensor of four axes, as the driver describes it to TMA.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 

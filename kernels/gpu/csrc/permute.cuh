@@ -11,7 +11,7 @@ using Piece = Pack<T, PACK>;
 
 constexpr int IN_FLIGHT = 4;  // Loads that a thread starts before it uses the first.
 
-struct Layout {
+struct Plan {
   const int* targets;  // [batches][tokens][choices]
   const int* sources;  // [batches][rows]
   i64 batches, tokens, choices, rows, pieces;
@@ -24,7 +24,7 @@ struct Layout {
 };
 
 // A warp to a row.
-extern "C" __global__ void gather(Layout at, const Piece* x, const Wide<T>* scale, Piece* rows) {
+extern "C" __global__ void gather(Plan at, const Piece* x, const Wide<T>* scale, Piece* rows) {
   await_previous_kernel();
   const i64 row = thread_index() / 32;
   if (row >= at.batches * at.rows) return;
@@ -49,7 +49,7 @@ extern "C" __global__ void gather(Layout at, const Piece* x, const Wide<T>* scal
 }
 
 // A thread to a piece of a token.
-extern "C" __global__ void combine(Layout at, const Piece* rows, const Wide<T>* scale, Piece* y) {
+extern "C" __global__ void combine(Plan at, const Piece* rows, const Wide<T>* scale, Piece* y) {
   await_previous_kernel();
   const i64 index = thread_index(), token = index / at.pieces, i = index - token * at.pieces;
   if (token >= at.batches * at.tokens) return;
@@ -76,7 +76,7 @@ extern "C" __global__ void combine(Layout at, const Piece* rows, const Wide<T>* 
 }
 
 // A warp to an assignment.
-extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows, Wide<T>* dots) {
+extern "C" __global__ void row_dot(Plan at, const Piece* x, const Piece* rows, Wide<T>* dots) {
   await_previous_kernel();
   const i64 assignment = thread_index() / 32;
   if (assignment >= at.batches * at.tokens * at.choices) return;
@@ -94,7 +94,7 @@ extern "C" __global__ void row_dot(Layout at, const Piece* x, const Piece* rows,
 // A block to LANES pieces of an expert's sum, which runs over `sharers` batches. Each piece has WAYS
 // threads, which divide first those batches and then their rows.
 extern "C" __global__ void __launch_bounds__(512)
-    expert_sums(Layout at, const int* offsets, i64 experts, i64 sharers, const Piece* x,
+    expert_sums(Plan at, const int* offsets, i64 experts, i64 sharers, const Piece* x,
                 const Wide<T>* scale, Piece* sums) {
   await_previous_kernel();
   constexpr int LANES = 8, WAYS = 64;
@@ -131,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(512)
 }
 
 // A thread to an assignment. shares is [count][batches][rows].
-extern "C" __global__ void sum_shares(Layout at, const Wide<T>* shares, i64 count, Wide<T>* sums) {
+extern "C" __global__ void sum_shares(Plan at, const Wide<T>* shares, i64 count, Wide<T>* sums) {
   await_previous_kernel();
   const i64 assignment = thread_index(), assignments = at.tokens * at.choices;
   if (assignment >= at.batches * assignments) return;

@@ -1,20 +1,20 @@
 // Grouped products of 16-bit values on Hopper.
 //
 // A pair of blocks works on a tile of 256 x 256. Each block has two warpgroups that multiply, 64
-// rows apiece, and a third that feeds them: one warp claims tiles, one drives the copy engine, and
+// rows apiece, and a third that feeds them: one warp claims tiles, one drives TMA, and
 // two gather rows. The pair reads the right operand from memory once.
 //
 //   OUTER    The sum runs over a group's rows, as in a weight gradient; otherwise, along each row.
 //   GATHER   The left operand's rows are picked out of the tokens.
 //   FLIPPED  The weight is stored transposed: the one that is read, or for OUTER the result.
-//   ENDING   From endings.cuh.
+//   EPILOGUE   From epilogues.cuh.
 #include "drain.cuh"
 #include "schedule.cuh"
 #if !OUTER && !FLIPPED
 #include "thin.cuh"  // In the same module, so that a new token count compiles nothing.
 #endif
 
-using Ending = ENDING;
+using Epilogue = EPILOGUE;
 
 constexpr int STAGES = 4;
 // Loading runs at most STAGES tiles ahead of multiplying, and claiming one more, so a slot is free
@@ -81,7 +81,7 @@ __device__ void claim_tiles(Shared& shared, const Problem& problem) {
 #if OUTER
   WeightTiles tiles{problem};
 #else
-  RowTiles<TILE / Ending::PARTS> tiles{problem};
+  RowTiles<TILE / Epilogue::PARTS> tiles{problem};
 #endif
   for (int index = blockIdx.x / 2; tiles.visit(index, publish);) {
     if (lane == 0) index = gridDim.x / 2 + atomicAdd(problem.claimed + problem.product, 1);
@@ -112,7 +112,7 @@ __device__ void load_boxes(Shared& shared, const Problem& problem, const TensorM
       for (int i = 0; i < 2; ++i) {
         // With two parts, boxes of gate and up alternate.
         const int box = 2 * pair_rank() + i;
-        const int n = tile.n + box / Ending::PARTS * BOX + box % Ending::PARTS * int(problem.width);
+        const int n = tile.n + box / Epilogue::PARTS * BOX + box % Epilogue::PARTS * int(problem.width);
         const int4 at = OUTER     ? rows_until(tile.end, tile.start + k, n)
                         : FLIPPED ? int4{n, k, expert, tile.stack}
                                   : int4{k, n, expert, tile.stack};
@@ -179,10 +179,10 @@ __device__ Patch patch_of(const Problem& problem, const Tile& tile, int side) {
   return {top + (FLIPPED ? tile.n : first), top + height, FLIPPED ? first : tile.n, tile.group};
 }
 
-__device__ void multiply(Shared& shared, const Problem& problem, const Ending& ending, int side) {
+__device__ void multiply(Shared& shared, const Problem& problem, const Epilogue& epilogue, int side) {
   constexpr bool TRANSPOSES = OUTER && FLIPPED;
   const u32 width = TRANSPOSES ? problem.depth : problem.width;
-  Drain<Ending, TRANSPOSES, GATHER && !OUTER> drain{ending, width / 8, shared.results[side]};
+  Drain<Epilogue, TRANSPOSES, GATHER && !OUTER> drain{epilogue, width / 8, shared.results[side]};
   Sums sums;
   u32 turn = 0;
   const auto release = [&](u32 turn) {
@@ -220,7 +220,7 @@ __device__ void multiply(Shared& shared, const Problem& problem, const Ending& e
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     product(const __grid_constant__ TensorMap left, const __grid_constant__ TensorMap right,
             const __grid_constant__ Problem problem, const Tokens tokens,
-            const __grid_constant__ Ending ending) {
+            const __grid_constant__ Epilogue epilogue) {
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
@@ -243,7 +243,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     sync_pair();  // A block's barriers must outlive the other's arrivals.
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    multiply(shared, problem, ending, warp / 4 - 1);
+    multiply(shared, problem, epilogue, warp / 4 - 1);
     sync_pair();
   }
 }

@@ -1,7 +1,7 @@
 // The product along rows for groups that have only a few, as in decoding. It takes as long as
 // reading the weights, so its tiles are small enough for every multiprocessor to read some.
 #pragma once
-#include "endings.cuh"
+#include "epilogues.cuh"
 #include "schedule.cuh"
 #include "strip.cuh"
 
@@ -43,9 +43,9 @@ __device__ const uint4* row_at(const Problem& problem, const Thin& thin, int bat
 }
 
 extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
-    thin_product(const Problem problem, const Thin thin, const ENDING ending) {
+    thin_product(const Problem problem, const Thin thin, const EPILOGUE epilogue) {
   await_previous_kernel();
-  constexpr u32 PARTS = ENDING::PARTS;
+  constexpr u32 PARTS = EPILOGUE::PARTS;
   __shared__ StripSums sums;
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = thin.split;
   const u32 slot = blockIdx.x / u32(thin.across), batch = slot / u32(thin.slots);
@@ -74,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
   for (u32 part = 0; part < PARTS; ++part) {
     float totals[8];
     sums.add_up(lane % STRIP, lane / STRIP + part, split, totals);
-    ending.shift(totals, at, part);
+    epilogue.shift(totals, at, part);
     results[part] = Values(totals);
   }
-  ending.finish(at, results, {});
+  epilogue.finish(at, results, {});
 }

@@ -1,4 +1,4 @@
-"""Rows times their expert's weight, with three endings: store, activate, and pull back.
+"""Rows times their expert's weight, with three epilogues: store, activate, and pull back.
 
 The programs are persistent: each takes every so-manyth tile of the schedule. ``[M, N]`` is a tile,
 and ``K`` the depth of a step. Batch ``b`` uses the weights ``b // sharers % stacks``.
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from puremoe.kernels.gpu.tiles.activations import value_and_slope
 from puremoe.kernels.gpu.tiles.blocks import (
     accumulator,
     halves,
@@ -17,7 +18,6 @@ from puremoe.kernels.gpu.tiles.blocks import (
     store,
     token_of,
 )
-from puremoe.kernels.gpu.tiles.curves import value_and_slope
 from puremoe.kernels.gpu.tiles.schedule import locate
 
 _COUNTS = ["experts", "sharers", "stacks", "tokens", "all_rows"]  # These never recompile.
@@ -74,7 +74,7 @@ def activate(
     bias: tensor,
     pre: tensor,
     hidden: tensor,
-    CURVE: constexpr,
+    ACTIVATION: constexpr,
     GATED: constexpr,
     PRECISION: constexpr,
     M: constexpr,
@@ -110,7 +110,7 @@ def activate(
             store(pre, full, rows, rows < end, columns, width, gate)
             if GATED:
                 store(pre + width, full, rows, rows < end, columns, width, up)
-        value, _ = value_and_slope(gate, CURVE)
+        value, _ = value_and_slope(gate, ACTIVATION)
         store(hidden, width, rows, rows < end, columns, width, value * up if GATED else value)
 
 
@@ -134,7 +134,7 @@ def pull_back(
     d_pre: tensor,
     scaled_hidden: tensor,
     d_scales: tensor,
-    CURVE: constexpr,
+    ACTIVATION: constexpr,
     GATED: constexpr,
     PRECISION: constexpr,
     M: constexpr,
@@ -162,7 +162,7 @@ def pull_back(
         assignment = group // experts * tokens * choices + tl.load(sources + rows, rows < end, 0)
         scale = tl.load(scales + assignment, rows < end, other=0.0)[:, None]
         buffers = pre, d_pre, scaled_hidden
-        dots = _finish(total, scale, buffers, rows, rows < end, n, width, CURVE, GATED, PIECE)
+        dots = _finish(total, scale, buffers, rows, rows < end, n, width, ACTIVATION, GATED, PIECE)
         tl.store(d_scales + column.to(tl.int64) * all_rows + rows, dots, rows < end)
 
 
@@ -175,20 +175,22 @@ def _finish(
     live: tensor,
     n: tensor,
     width: tensor,
-    CURVE: constexpr,
+    ACTIVATION: constexpr,
     GATED: constexpr,
     PIECE: constexpr,
 ) -> tensor:
     N: constexpr = d_hidden.shape[1]
     if N > PIECE:
         left, right = halves(d_hidden)
-        dots = _finish(left, scale, buffers, rows, live, n, width, CURVE, GATED, PIECE)
-        dots += _finish(right, scale, buffers, rows, live, n + N // 2, width, CURVE, GATED, PIECE)
+        dots = _finish(left, scale, buffers, rows, live, n, width, ACTIVATION, GATED, PIECE)
+        dots += _finish(
+            right, scale, buffers, rows, live, n + N // 2, width, ACTIVATION, GATED, PIECE
+        )
     else:
         pre, d_pre, scaled_hidden = buffers
         full, columns = 2 * width if GATED else width, n + tl.arange(0, N)
         gate = load(pre, full, rows, live, columns, width).to(d_hidden.dtype)
-        hidden, slope = value_and_slope(gate, CURVE)
+        hidden, slope = value_and_slope(gate, ACTIVATION)
         if GATED:
             up = load(pre + width, full, rows, live, columns, width).to(d_hidden.dtype)
             store(d_pre + width, full, rows, live, columns, width, d_hidden * scale * hidden)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from puremoe.kernels.precision import FLOATS
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params
 from puremoe.pure.keys import Device
+from puremoe.pure.layer.config import MoEConfig, Params
 
 __all__ = ["load_block", "register", "save_block"]
 

@@ -10,13 +10,13 @@ from puremoe.kernels.activations import GATED
 from puremoe.pure import internals
 
 # Functions and exact classes: a subclass may compute something else.
-_CURVES: dict[Any, str] = {
+_NAMES: dict[Any, str] = {
     **dict.fromkeys([F.silu, nn.SiLU, activations.SiLUActivation], "silu"),
     **dict.fromkeys([F.gelu, nn.GELU, activations.GELUActivation], "gelu"),
     **dict.fromkeys([F.relu, nn.ReLU], "relu"),
     activations.ReLUSquaredActivation: "relu2",
 }
-_GATED_BY_CURVE = {curve: name for name, curve in GATED.items()}
+_GATED_FORMS = {plain: name for name, plain in GATED.items()}
 
 
 def fused_name(act: Any, *, gated: bool) -> str | None:
@@ -28,5 +28,5 @@ def fused_name(act: Any, *, gated: bool) -> str | None:
         if getattr(act, "approximate", "none") != "none":
             return None
         act = type(act)
-    curve = _CURVES.get(act)
-    return _GATED_BY_CURVE.get(curve) if curve and gated else curve
+    plain = _NAMES.get(act)
+    return _GATED_FORMS.get(plain) if plain and gated else plain

@@ -9,12 +9,11 @@ from transformers.integrations.moe import _default_apply_gate
 from puremoe.interop.transformers.activations import fused_name
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import Params
-from puremoe.pure.dispatch import Plan
-from puremoe.pure.experts import affine
+from puremoe.pure.layer.config import Params
 from puremoe.pure.layer.experts import fused_experts
-from puremoe.pure.permute import combine_p, gather_p
-from puremoe.pure.sort import sort_p
+from puremoe.pure.ops.experts import affine
+from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
+from puremoe.pure.routers.dispatch import Plan
 
 _check = Checker('experts_implementation="puremoe"')
 

@@ -19,8 +19,8 @@ from puremoe.interop.transformers.stores import Store
 from puremoe.kernels.precision import wide
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.keys import Device
+from puremoe.pure.layer.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 
 # A block is known by its router. What stands before the stack depends on the model's head.
 _ROUTER = re.compile(

@@ -10,10 +10,10 @@ from transformers.activations import get_activation
 
 from puremoe.interop.transformers import layouts
 from puremoe.interop.transformers.activations import fused_name
-from puremoe.pure.capacity import Capacity
 from puremoe.pure.checks import Checker
-from puremoe.pure.config import Gated, MoEConfig
-from puremoe.pure.gates import LinearGate
+from puremoe.pure.layer.config import Gated, MoEConfig
+from puremoe.pure.routers.capacity import Capacity
+from puremoe.pure.routers.gates import LinearGate
 from puremoe.pure.routers.top_k import TopK
 
 

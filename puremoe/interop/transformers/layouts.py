@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.pure.config import MoEConfig, Params
+from puremoe.pure.layer.config import MoEConfig, Params
 
 
 class Piece(NamedTuple):

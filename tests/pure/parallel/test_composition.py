@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import puremoe as pm
 from puremoe import P, Parallel
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.runtime.communication import Channel
 from puremoe.pure.sharding import overlap
 from tests import matrix, oracle
 from tests.helpers import randn, random_params

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import puremoe as pm
 from puremoe import P, Parallel
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.runtime.communication import Channel
 from tests import oracle
 from tests.helpers import exact, randn, random_params
 from tests.matrix import autograd, dot, like

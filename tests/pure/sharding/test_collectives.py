@@ -7,7 +7,7 @@ import torch
 from torch.func import grad, vjp, vmap
 
 import puremoe as pm
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.runtime.communication import Channel
 from puremoe.pure import tree
 from tests.ranks import on
 from tests.recordings import cases

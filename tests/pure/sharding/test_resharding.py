@@ -8,7 +8,7 @@ from torch.func import vjp
 
 import puremoe as pm
 from puremoe import P
-from puremoe.kernels.communication import Channel
+from puremoe.kernels.runtime.communication import Channel
 from tests.matrix import check
 from tests.ranks import on
 

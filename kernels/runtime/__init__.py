@@ -1,0 +1,1 @@
+"""What kernels run on: the driver, compilers, programs, graphs and process groups."""

@@ -1,0 +1,164 @@
+"""Build a program on first use, and from then on only allocate, fill in pointers and launch."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial, wraps
+from itertools import accumulate
+from operator import itemgetter
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.runtime import binaries, driver, launch
+from puremoe.kernels.runtime.program import Buffer, Card, Launch, Map, Program
+
+Build = Callable[..., Buffer | Sequence[Buffer] | None]
+Allocator = Callable[[], Tensor]
+
+# Temporaries up to this size share one allocation, which is quicker than freeing each one early.
+_SMALL_BYTES = 1 << 20
+
+
+def program(build: Build) -> Callable[..., Any]:
+    """Turn ``build(program, *buffers, **constants)`` into ``f(*tensors, **constants)``.
+
+    A tensor may be ``None``. ``build`` returns the buffers that hold the results. If it declines
+    the operands and returns ``None``, so does ``f``.
+    """
+
+    @lru_cache(1024)
+    def prepare(device: torch.device, *layouts: Any, **constants: Any) -> "Runner | None":
+        p = Program(card(device))
+        inputs = [layout and p.given(*layout) for layout in layouts]
+        given, results = len(p.buffers), build(p, *inputs, **constants)
+        return None if results is None else Runner(p, given, results, device)
+
+    @wraps(build)
+    def run(*tensors: Any, **constants: Any) -> Any:
+        layouts: list[Any] = []
+        pointers = []
+        for x in tensors:
+            if x is None:
+                layouts.append(x)
+            else:
+                pointer, given = x.data_ptr(), x
+                pointers.append(pointer)
+                layouts.append((x.shape, x.stride(), x.dtype, pointer % 16 == 0))
+        runner = prepare(given.device, *layouts, **constants)
+        return runner and runner(tensors, pointers)
+
+    return run
+
+
+@cache
+def card(device: torch.device) -> Card:
+    properties: Any = torch.cuda.get_device_properties(device)
+    sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return Card((properties.major, properties.minor), *sizes)
+
+
+class Runner:
+    def __init__(
+        self, program: Program, given: int, results: Buffer | Sequence[Buffer], device: torch.device
+    ) -> None:
+        self.current = driver.Current(device.index)
+        self.lock = Lock()  # The launches and the context keep state of their own.
+        with self.current:
+            self.launches = [_Loaded(step, program.card, device.index) for step in program.launches]
+        self.is_single = isinstance(results, Buffer)
+        returned = [results] if isinstance(results, Buffer) else results
+        self.returned = [buffer.slot for buffer in returned]
+        self.unset = [0] * (len(program.buffers) - given)
+
+        scratch = [buffer for buffer in program.buffers[given:] if buffer.slot not in self.returned]
+        small = [buffer for buffer in scratch if buffer.nbytes <= _SMALL_BYTES]
+        large = [buffer for buffer in scratch if buffer not in small]
+        sizes = [launch.cdiv(buffer.nbytes, 512) * 512 for buffer in small]
+        *starts, total = accumulate(sizes, initial=0)
+        self.in_arena = [(buffer.slot, start) for buffer, start in zip(small, starts, strict=True)]
+        self.new_arena = _allocator((total,), (1,), torch.uint8, device)
+        self.at_start: list[tuple[int, Allocator]] = []
+        for buffer in *large, *returned:
+            users = [step for step in self.launches if buffer.slot in step.slots]
+            new = _allocator(buffer.shape, buffer.strides, buffer.dtype, device)
+            (users[0].allocates if users else self.at_start).append((buffer.slot, new))
+            if users and buffer in large:
+                users[-1].frees.append(buffer.slot)
+
+    def __call__(self, given: Sequence[Tensor | None], pointers: list[int]) -> Any:
+        live = {slot: new() for slot, new in self.at_start}
+        pointers += self.unset
+        if self.in_arena:
+            arena = self.new_arena()
+            base = arena.data_ptr()
+            for slot, start in self.in_arena:
+                pointers[slot] = base + start
+        with self.lock, self.current as stream:
+            for step in self.launches:
+                for slot, new in step.allocates:
+                    live[slot] = tensor = new()
+                    pointers[slot] = tensor.data_ptr()
+                # Torch's allocator tends to hand the same blocks back.
+                if step.pick(pointers) != step.picked:
+                    step.point_at(pointers)
+                step.launch(stream)
+                for slot in step.frees:
+                    del live[slot]
+        return live[self.returned[0]] if self.is_single else [live[slot] for slot in self.returned]
+
+
+def _allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Allocator:
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+class _Loaded:
+    """A step with everything filled in but its pointers."""
+
+    def __init__(self, step: Launch, card: Card, index: int) -> None:
+        params: Sequence[Any]
+        if isinstance(step.kernel, launch.Kernel):
+            threads, shared = step.options["threads"], step.options["shared"]
+            function, params = launch.function(step.kernel, index, shared), step.args
+            early = card.capability >= (9, 0)  # See ``await_previous_kernel``.
+        else:
+            binary, params = binaries.fit(step, card)
+            threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
+            function, early = driver.load(binary.asm["cubin"], binary.name, shared, index), False
+
+        # A 32-bit parameter reads the low half of its word.
+        members = [param if type(param) is tuple else (param,) for param in params]
+        self.words = (ctypes.c_int64 * sum(map(len, members)))()
+        self.params = (ctypes.c_void_p * len(params))()
+        self.launch = driver.launcher(function, step.blocks, threads, shared, self.params, early)
+        self.pointers: list[tuple[int, int]] = []
+        self.maps: list[tuple[driver.TensorMap, int]] = []
+        word = 0
+        for i, values in enumerate(members):
+            self.params[i] = ctypes.addressof(self.words) + 8 * word
+            for value in values:
+                if isinstance(value, Map):
+                    is_small = value.buffer.nbytes < 128 << 10
+                    tensor_map = driver.TensorMap(value.shape, value.strides, is_small)
+                    self.maps.append((tensor_map, value.buffer.slot))
+                    self.params[i] = tensor_map.address
+                elif isinstance(value, Buffer):
+                    self.pointers.append((word, value.slot))
+                else:
+                    self.words[word] = value or 0
+                word += 1
+        self.slots = {slot for _, slot in (*self.pointers, *self.maps)}
+        self.pick, self.picked = itemgetter(*self.slots), None
+        self.allocates: list[tuple[int, Allocator]] = []
+        self.frees: list[int] = []
+
+    def point_at(self, pointers: list[int]) -> None:
+        self.picked = None
+        for word, slot in self.pointers:
+            self.words[word] = pointers[slot]
+        for tensor_map, slot in self.maps:
+            tensor_map.point_at(pointers[slot])
+        self.picked = self.pick(pointers)

@@ -1,0 +1,109 @@
+"""Experts across ranks, with nothing dropped.
+
+A token goes once to each rank that has any of its experts, together with its choices and their
+weights. That rank runs the whole fused layer on what it receives, and returns one row for each.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.layer.exchange import Experts, Peers
+from puremoe.pure.layer.statistics import count_choices
+from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
+from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.sharding.mesh import Later
+
+
+class _Chunk(NamedTuple):
+    """A run of tokens that is on its way.
+
+    Attributes:
+        plan: The rows that left, sorted by rank.
+        table: ``[n, n]``, the rows that each rank sends to each.
+        assignments: Room for the assignments that the arriving rows bring for this rank's experts.
+    """
+
+    plan: Plan
+    table: Tensor
+    assignments: int
+    rows: Later
+    choices: Later
+
+
+def apply(
+    peers: Peers, run: Experts, x: Tensor, experts: Tensor, kept: Tensor, weights: Tensor
+) -> Tensor:
+    """The weighted sum of each token's kept ``experts``."""
+    group, chunks = peers.group, peers.layout.chunks
+    kept = group.same_length(kept, len(x))
+    # The ids ride with the weights, as floats, which saves a message. Zero means no choice.
+    weights = cast(weights, wide(x.dtype))
+    choices = torch.cat([weights, (experts + 1).where(kept, 0).to(weights.dtype)], -1)
+    lengths = [(len(x) + i) // chunks for i in range(chunks)]
+
+    def cut(x: Tensor) -> tuple[Tensor, ...]:
+        return x.split(lengths) if chunks > 1 else (x,)
+
+    planned = [
+        _plan(peers, *pair) for pair in zip(cut(experts // peers.experts), cut(kept), strict=True)
+    ]
+    # [chunk, rows or assignments, sender, receiver]: the host waits for the device only here.
+    counts = group.stack(torch.stack([counts for _, counts in planned]))
+    tables = group.readable(counts).movedim(0, 2)
+
+    # All chunks set out at once. Each is computed as it arrives, and sent back behind the others.
+    sent = [
+        _send(peers, plan, *rest)
+        for (plan, _), *rest in zip(planned, tables, cut(x), cut(choices), strict=True)
+    ]
+    first = group.index() // peers.sharers * peers.experts
+    returns = [
+        peers.send_rows(_serve(peers, run, chunk, first), chunk.table.T, len(chunk.plan.sources))
+        for chunk in sent
+    ]
+    sums = [
+        combine_p(arrive(), None, chunk.plan.targets, chunk.plan.sources)
+        for arrive, chunk in zip(returns, sent, strict=True)
+    ]
+    return torch.cat(sums) if chunks > 1 else sums[0]
+
+
+def _plan(peers: Peers, owners: Tensor, kept: Tensor) -> tuple[Plan, Tensor]:
+    """A row for each token and rank that needs it; and each rank's rows and assignments."""
+    tokens, k = owners.shape
+    assignments = peers.to_sharers(count_choices(owners, kept, peers.owners))
+    owners = owners.where(kept, -1).sort(-1).values
+    is_new = owners != F.pad(owners[:, :-1], (1, 0), value=-1)
+    ranks = owners[..., None] * peers.sharers + torch.arange(peers.sharers, device=owners.device)
+    needed = is_new[..., None].expand(ranks.shape)
+    most = tokens * min(k, peers.owners) * peers.sharers
+    plan = Plan(*sort_p(ranks.flatten(1), needed.flatten(1), peers.group.size, most))
+    return plan, torch.stack([plan.sizes.long(), assignments])
+
+
+def _send(peers: Peers, plan: Plan, tables: Tensor, x: Tensor, choices: Tensor) -> _Chunk:
+    group, (table, assignments) = peers.group, tables
+    most = group.size * len(x)
+    leaving = group.room(table.sum(1), len(plan.sources))
+    arriving = group.room(table.sum(0), most)
+    plan = plan._replace(sources=plan.sources[:leaving])
+
+    def send(values: Tensor) -> Later:
+        return peers.send_rows(gather_p(values, None, plan.targets, plan.sources), table, arriving)
+
+    room = group.room(assignments.sum(0), most * (choices.shape[-1] // 2))
+    return _Chunk(plan, table, room, send(x), send(choices))
+
+
+def _serve(peers: Peers, run: Experts, chunk: _Chunk, first: Tensor) -> Tensor:
+    """The layer on the rows that arrive, with only this rank's experts, from ``first`` on."""
+    weights, ids = chunk.choices().chunk(2, -1)
+    experts = ids.detach().long() - 1 - first
+    is_here = (experts >= 0) & (experts < peers.experts)
+    return run(
+        chunk.rows(), Plan(*sort_p(experts, is_here, peers.experts, chunk.assignments)), weights
+    )

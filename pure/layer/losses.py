@@ -1,0 +1,135 @@
+"""Auxiliary losses on a routing. Masked tokens count in none, and with no tokens each is zero.
+
+Given the ``axis`` that ``moe`` was, a loss is that of all its ranks' tokens together, replicated.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from puremoe.pure.checks import Checker
+from puremoe.pure.layer.statistics import Over, count_choices, demand, token_mean, token_sum, total
+from puremoe.pure.routers.routing import Routing, checked, masked
+from puremoe.pure.severed import guarded
+
+
+def balance_loss(
+    routing: Routing,
+    *,
+    axis: Over = None,
+    choices: str = "all",
+    per_sequence: bool = False,
+    relative: bool = False,
+) -> Tensor:
+    """Penalise uneven loads: ``E * sum(share of choices * mean probability)`` over the experts.
+
+    It is 1 for uniform routing. Choices count before any is dropped, and an entry that was not
+    chosen is no choice.
+
+    Args:
+        routing: A router's result.
+        axis: As given to ``moe``, to balance all its ranks' tokens together.
+        choices: Count ``"all"`` of each token's choices, or only the ``"first"``.
+        per_sequence: Balance along the last token axis, and average over the sequences that have a
+            real token.
+        relative: Divide each token's probabilities by the sum of its chosen ones.
+
+    >>> balance_loss(TopK(1)(torch.eye(4)))
+    tensor(1.)
+    """
+    Checker("balance_loss").one_of("choices", choices, ("all", "first"))
+    routing = checked("balance_loss", routing)
+    *leading, count = routing.logits.shape
+    length = leading[-1] if per_sequence and leading else math.prod(leading)
+    shape = math.prod(leading[:-1]) if per_sequence else 1, length
+
+    probs, chosen = masked(routing.probs, routing.mask), routing.chosen & routing.mask[..., None]
+    if relative:
+        own = probs.gather(-1, routing.experts.where(chosen, 0)).where(chosen, 0).sum(-1, True)
+        probs = probs / own.where(chosen.any(-1, True), 1)
+    if choices == "first":
+        chosen = chosen & (chosen.cumsum(-1) == 1)
+    k, mask = chosen.shape[-1], routing.mask.reshape(shape)
+    counts = count_choices(routing.experts.reshape(*shape, k), chosen.reshape(*shape, k), count)
+    sums = counts, probs.reshape(*shape, count).sum(1), mask.sum(-1)
+    counts, probs, tokens = sums if per_sequence else total(sums, axis)
+    losses = (counts * probs).sum(-1) * count / (counts.sum(-1) * tokens).clamp(min=1)
+    return guarded(token_mean(losses, tokens > 0, axis if per_sequence else None))
+
+
+def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
+    """Penalise the weights of ``ReLU``, the more for an expert in more demand (Wang et al., 2024).
+
+    It is the mean over tokens of their chosen weights' sum, each times its expert's demand over
+    what that would be with ``k`` experts a token and even loads. Multiply it by the coefficient
+    that ``update_sparsity`` keeps.
+
+    >>> sparsity_loss(ReLU()(torch.eye(4)), k=1)
+    tensor(1.)
+    """
+    routing = checked("sparsity_loss", routing)
+    Checker("sparsity_loss").amount("k", k)
+    if k == 0:
+        raise ValueError("sparsity_loss: k is 0, but must be the experts that a token is to get")
+    chosen, tokens = routing.chosen & routing.mask[..., None], total(routing.mask.sum(), axis)
+    counts = total(demand(routing), axis).to(routing.probs.dtype)
+    crowding = counts * (len(counts) / k) / tokens.clamp(min=1)
+    costs = routing.weights.where(chosen, 0) * crowding[routing.experts.where(chosen, 0)]
+    return guarded(token_mean(costs.sum(-1), routing.mask, axis))
+
+
+def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
+    """Penalise large router logits, which overflow in low precision.
+
+    Args:
+        routing: A router's result, with logits ``[T, E]``. Masked tokens do not count.
+        axis: As given to ``moe``, for the mean over all its ranks' tokens.
+
+    Returns:
+        The mean over tokens of ``logsumexp(logits) ** 2``, a scalar.
+
+    >>> z_loss(TopK(1)(torch.zeros(3, 2)))
+    tensor(0.4805)
+    """
+    routing = checked("z_loss", routing)
+    squares = masked(routing.logits, routing.mask).logsumexp(-1).square()
+    return guarded(token_mean(squares, routing.mask, axis))
+
+
+def load_importance_loss(
+    routing: Routing, noise: float, *, axis: Over = None, compare: str = "logits"
+) -> Tensor:
+    """Penalise the spread of the experts' importance and expected load (Riquelme et al., 2021).
+
+    Importance is the summed noise-free probability. Load is the summed chance that fresh noise
+    would lift an expert over the token's last choice. The loss is the mean of their squared
+    coefficients of variation.
+
+    Args:
+        routing: The result of a router with noise.
+        noise: That noise's standard deviation.
+        axis: As given to ``moe``, to sum over all its ranks' tokens.
+        compare: What has to pass the last choice's noisy logit: the noise-free ``"logits"``, as in
+            the paper, or their ``"probs"``.
+    """
+    check = Checker("load_importance_loss")
+    check.one_of("compare", compare, ("logits", "probs"))
+    if not isinstance(noise, Tensor) and not noise > 0:
+        raise check.fail(f"noise is {noise}, but must be the router's, and above zero")
+    routing = checked("load_importance_loss", routing)
+    clean = masked(routing.clean_logits, routing.mask)
+    probs = clean.softmax(-1)
+    chosen = routing.chosen & routing.mask[..., None]
+    last = routing.experts.where(chosen, 0).gather(-1, chosen.cumsum(-1).argmax(-1, True))
+    threshold = masked(routing.logits, routing.mask).gather(-1, last)
+    chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
+
+    def spread(x: Tensor) -> Tensor:
+        totals = total(token_sum(masked(x, routing.mask)), axis)
+        # Not a scalar: torch gives a float32 scalar plus a Python float a float64 tangent.
+        mean = totals.mean(0, keepdim=True)
+        variance = (totals - mean).square().sum() / max(len(totals) - 1, 1)
+        return (variance / (mean.square() + 1e-10)).squeeze(0)
+
+    return guarded((spread(probs) + spread(chances)) / 2)

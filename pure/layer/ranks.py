@@ -1,0 +1,156 @@
+"""One call of the layer on a running mesh: this rank's weights, and where its tokens go."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from puremoe.pure import tree
+from puremoe.pure.layer import dropless, padded
+from puremoe.pure.layer.config import MoEConfig, Shapes, expert_shapes
+from puremoe.pure.layer.exchange import Peers
+from puremoe.pure.layer.parallel import Parallel, as_parallel, check_splittable, names
+from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.routers.routing import Router, Routing, checked, each_field, masked
+from puremoe.pure.sharding.collectives import all_gather, pvary
+from puremoe.pure.sharding.mesh import Axis, Group, group_of
+from puremoe.pure.sharding.specs import indivisible, regroup
+from puremoe.pure.tree import Tree
+
+# The layer on one device: (params["experts"], x, plan, weights, config) -> y.
+Apply = Callable[[Any, Tensor, Plan, Tensor, MoEConfig], Tensor]
+
+
+class Ranks:
+    """A layout, with the sizes that the running mesh gives it."""
+
+    def __init__(self, axis: Axis | Parallel, config: MoEConfig) -> None:
+        self.layout, self.config = as_parallel("moe", axis), config
+        check_splittable("moe", config, self.layout)
+        everyone = group_of("moe", self.layout.axes)
+        self.sizes = dict(zip(everyone.axes, everyone.sizes, strict=True))
+        self.experts, self.hidden = self._wide(self.layout.experts), self._wide(self.layout.hidden)
+        for name, total, dim, axes in (
+            ('params["experts"]', config.num_experts, 0, self.experts),
+            ('params["experts"]["down"]', config.hidden, 2, self.hidden),
+        ):
+            if total % self._count(axes):
+                raise indivisible("moe", name, total, dim, axes, self._count(axes))
+
+    def shapes(self) -> Shapes:
+        """The shapes of the experts' parameters, as this rank stores them."""
+        config = self.config
+        count = config.num_experts // self._count(self.experts)
+        return expert_shapes(config, count, config.hidden // self._count(self.hidden))
+
+    def everywhere(self, params: Tree) -> Tree:
+        """Parameters that all ranks hold whole, past their ``pvary``."""
+        return _vary(params, self._wide(self.layout.axes))
+
+    def own(self, experts: Any) -> Any:
+        """This rank's experts, past a ``pvary`` along the axes that each is replicated along."""
+        if self.hidden and "down_bias" in experts:
+            experts = {**experts, "down_bias": _vary(experts["down_bias"], self.hidden)}
+        return _vary(experts, self._wide(self.layout.data))
+
+    def with_all_tokens(self, router: Router) -> Router:
+        axes = self._wide(self.layout.axes)
+        return across_ranks(router, group_of("moe", axes)) if axes else router
+
+    def apply(
+        self, apply: Apply, params: Any, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
+    ) -> Tensor:
+        """What ``apply`` would give for this rank's tokens, if it had all the experts."""
+        config, gather = self.config, names(self.layout.gather)
+        owners = tuple([axis for axis in self.experts if axis not in gather])
+        sharers = tuple([axis for axis in self.hidden if axis not in gather])
+        params = self._gathered(params, self.experts[len(owners) :], gather)
+        if not owners + sharers:
+            return apply(params, x, plan, weights, config)
+        if sharers and "down_bias" in params:  # The sharers' results are summed: one adds the bias.
+            is_first = group_of("moe", sharers).index() == 0
+            params = {**params, "down_bias": params["down_bias"].where(is_first, 0)}
+
+        def run(rows: Tensor, plan: Plan, weights: Tensor) -> Tensor:
+            return apply(params, rows, plan, weights, config)
+
+        count, group = self._count(owners), group_of("moe", owners + sharers)
+        peers = Peers(group, count, self._count(sharers), config.num_experts // count, self.layout)
+        if config.capacity is None:
+            return dropless.apply(peers, run, x, experts, plan.kept, weights)
+        return padded.apply(peers, run, x, experts, plan, weights, config)
+
+    def _gathered(self, params: Any, experts: tuple[str, ...], gather: tuple[str, ...]) -> Any:
+        if self.config.expert_fn is not None:
+            self._check_own_experts(params)
+        if hidden := tuple([axis for axis in self.hidden if axis in gather]):
+            params = {**params, "down": all_gather(params["down"], hidden, dim=2)}
+            for name in [name for name in ("up", "up_bias") if name in params]:
+                joined = all_gather(params[name], hidden, dim=1)
+                params[name] = regroup(joined, 1, self._count(hidden), self.config.parts)
+        return all_gather(params, experts, dim=0) if experts else params
+
+    def _check_own_experts(self, params: Tree) -> None:
+        count = self.config.num_experts // self._count(self.experts)
+        for i, x in enumerate(tree.leaves(params) if self.experts else ()):
+            if not isinstance(x, Tensor) or x.shape[:1] != (count,):
+                name = tree.paths(params, 'params["experts"]')[i]
+                raise ValueError(
+                    f"moe: {name} must have a row for each of a rank's {count} experts"
+                )
+
+    def _wide(self, axis: Axis) -> tuple[str, ...]:
+        """Along an axis of one rank there is nothing to do."""
+        return tuple([name for name in names(axis) if self.sizes[name] > 1])
+
+    def _count(self, axes: tuple[str, ...]) -> int:
+        return math.prod([self.sizes[axis] for axis in axes])
+
+
+def _vary(params: Tree, axes: tuple[str, ...]) -> Tree:
+    if not axes:
+        return params
+    leaves, structure = tree.flatten(params)
+    tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor)}
+    varied = dict(zip(tensors, pvary(list(tensors.values()), axes), strict=True))
+    return tree.unflatten(structure, [varied.get(i, x) for i, x in enumerate(leaves)])
+
+
+def across_ranks(router: Router, group: Group) -> Router:
+    """``router``, choosing for this rank's tokens as it would on one device that had them all."""
+
+    def route(
+        logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Routing:
+        tokens, device = len(logits), logits.device
+        lengths = group.lengths(tokens)
+        real = torch.ones(tokens, dtype=torch.bool, device=device) if mask is None else mask
+        real = group.same_length(real, tokens)
+
+        def joined(x: Tensor) -> Tensor:
+            rows = group.gather(F.pad(x, (0, 0, 0, max(lengths) - tokens))).unbind()
+            return torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
+
+        # The mask travels as a last column, since ranks need not agree on whether there is one.
+        both = joined(torch.cat([masked(logits, real), real[:, None].to(logits.dtype)], -1))
+        whole = router(both[:, :-1], mask=both[:, -1] > 0, bias=bias, key=key)
+        whole = checked("moe", whole, both[:, :-1])
+        if len(whole.logits) != len(both):
+            raise ValueError(
+                f"moe: the router was given all ranks' {len(both)} tokens, and routed "
+                f"{len(whole.logits)}. If it holds this rank's own data, give it "
+                "traits = RouterTraits(per_token=True)."
+            )
+        index = group.index()
+        start = index * tokens if min(lengths) == max(lengths) else sum(lengths[: int(index)])
+        mine = start + torch.arange(tokens, device=device)
+        return each_field(lambda field: field.index_select(0, mine), whole)
+
+    return route

@@ -1,0 +1,148 @@
+"""Measuring a routing, and steering it by what was measured. Masked tokens never count."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.kernels.precision import cast, wide
+from puremoe.pure.checks import Checker
+from puremoe.pure.layer.parallel import Parallel, as_parallel
+from puremoe.pure.routers.dispatch import as_matrix
+from puremoe.pure.routers.routing import Routing, checked, masked
+from puremoe.pure.sharding.collectives import psum
+from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.tree import Tree
+
+# The mesh axes whose ranks' tokens count together, or None for this rank's alone.
+Over = Axis | Parallel | None
+
+
+class RoutingStats(NamedTuple):
+    """Tensors that describe a routing.
+
+    Attributes:
+        load: ``[E]``, the assignments that each expert kept.
+        demand: ``[E]``, the same before any was dropped.
+        dropped: How many assignments were dropped,
+        dropped_fraction: and their share of all.
+        entropy: The mean entropy of a token's distribution over the experts, in nats.
+    """
+
+    load: Tensor
+    demand: Tensor
+    dropped: Tensor
+    dropped_fraction: Tensor
+    entropy: Tensor
+
+
+def routing_stats(routing: Routing, *, axis: Over = None) -> RoutingStats:
+    """Count a routing's loads and drops, on its device and with no synchronisation.
+
+    With an ``axis``, as given to ``moe``, they are those of all its ranks' tokens, replicated.
+
+    >>> routing_stats(TopK(1)(torch.eye(3)[[2, 0, 2]])).load
+    tensor([1, 0, 2])
+    """
+    routing = checked("routing_stats", routing)
+    load, wanted = total((_counts(routing, routing.kept), demand(routing)), axis)
+    dropped, probs = (wanted - load).sum(), masked(routing.probs, routing.mask)
+    entropies = -(probs * probs.where(probs > 0, 1).log()).sum(-1)
+    fraction = dropped.to(probs.dtype) / wanted.sum().clamp(min=1)
+    return RoutingStats(load, wanted, dropped, fraction, token_mean(entropies, routing.mask, axis))
+
+
+def update_bias(
+    bias: Tensor, routing: Routing, rate: float | Tensor = 1e-3, *, axis: Over = None
+) -> Tensor:
+    """Balance without a loss: raise the bias of experts in low demand, and lower the others'.
+
+    Args:
+        bias: ``[E]``, as passed to ``moe``. Start from zeros.
+        routing: What that call returned.
+        rate: The size of the step.
+        axis: As given to ``moe``. The demand is then that of all ranks, which keep one bias.
+
+    Returns:
+        The next bias, in at least float32: 16 bits would round the steps away.
+
+    >>> update_bias(torch.zeros(2), TopK(1)(torch.zeros(3, 2)))
+    tensor([-0.0010,  0.0010])
+    """
+    routing = checked("update_bias", routing)
+    Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
+    Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
+    wanted, dtype = total(demand(routing), axis), wide(bias.dtype)
+    return cast(bias, dtype) + rate * (wanted.sum() - len(wanted) * wanted).sign().to(dtype)
+
+
+def update_sparsity(
+    coefficient: Tensor,
+    routings: Routing | Sequence[Routing],
+    k: float,
+    factor: float = 1.2,
+    *,
+    axis: Over = None,
+) -> Tensor:
+    """Raise the coefficient of ``sparsity_loss`` if tokens chose over ``k`` experts, else lower it.
+
+    Args:
+        coefficient: A scalar. Start from ``torch.tensor(1e-8)``.
+        routings: Of one layer, or of all that share the coefficient.
+        k: The mean number of experts that a token is to choose.
+        factor: What the coefficient is multiplied or divided by.
+        axis: As given to ``moe``.
+
+    >>> update_sparsity(torch.tensor(1.0), ReLU()(torch.ones(3, 4)), k=2)
+    tensor(1.2000)
+    """
+    check = Checker("update_sparsity")
+    check.floating("coefficient", coefficient, ())
+    check.amount("k", k)
+    check.amount("factor", factor)
+    if factor < 1:
+        raise check.fail(f"factor is {factor}, but must be at least 1")
+    layers = [
+        checked(check.caller, x)
+        for x in ([routings] if isinstance(routings, Routing) else routings)
+    ]
+    if not layers:
+        raise check.fail("routings is empty")
+    sums = sum([torch.stack([demand(x).sum(), x.mask.sum()]) for x in layers])
+    choices, tokens = total(sums, axis)
+    coefficient = cast(coefficient, wide(coefficient.dtype))
+    steered = coefficient * factor ** (choices - k * tokens).sign().to(coefficient.dtype)
+    # There would be no way back from zero or from infinity.
+    return steered.clamp(torch.finfo(steered.dtype).tiny, torch.finfo(steered.dtype).max)
+
+
+def count_choices(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
+    """How often each expert appears in ``experts [..., T, K]`` where ``counted``; ``[..., E]``."""
+    known = experts.clamp(0, num_experts - 1)
+    votes = (counted & (known == experts)).long().flatten(-2)
+    blank = torch.zeros((*votes.shape[:-1], num_experts), dtype=torch.int64, device=votes.device)
+    return blank.scatter_add(-1, known.flatten(-2), votes)
+
+
+def token_sum(x: Tensor) -> Tensor:
+    return as_matrix(x).sum(0)
+
+
+def token_mean(values: Tensor, mask: Tensor, axis: Over = None) -> Tensor:
+    summed, count = total((values.where(mask, 0).sum(), mask.sum()), axis)
+    return summed / count.clamp(min=1)
+
+
+def total(x: Tree, axis: Over) -> Tree:
+    return x if axis is None else psum(x, as_parallel("axis", axis).axes)
+
+
+def demand(routing: Routing) -> Tensor:
+    """``[E]``, how often each expert was chosen. A kept entry was, whatever ``chosen`` says."""
+    return _counts(routing, routing.chosen | routing.kept)
+
+
+def _counts(routing: Routing, counted: Tensor) -> Tensor:
+    counted = as_matrix(counted & routing.mask[..., None])
+    return count_choices(as_matrix(routing.experts), counted, routing.logits.shape[-1])

@@ -1,0 +1,204 @@
+"""An optimizer whose state is divided among the ranks that hold copies of the parameters."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puremoe.pure import tree
+from puremoe.pure.frozen import Frozen
+from puremoe.pure.optim.donation import check_donation
+from puremoe.pure.optim.groups import Leaves
+from puremoe.pure.optim.optimizers import Optimizer
+from puremoe.pure.optim.recipe import difference
+from puremoe.pure.optim.state import OptimizerState, float_problem
+from puremoe.pure.optim.step import have_memory, is_transformed
+from puremoe.pure.optim.whole import on_whole_values
+from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
+from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
+from puremoe.pure.sharding.process import ProcessMesh
+from puremoe.pure.sharding.specs import P, check_spec, leaf_specs
+from puremoe.pure.tree import Tree
+
+_WHO = "shard_optimizer"
+
+
+class ShardedOptimizer(NamedTuple):
+    """An ``Optimizer``'s two functions, for use inside ``shard_map``, and the state's specs."""
+
+    init: Callable[[Tree], OptimizerState]
+    step: Callable[..., tuple[Tree, OptimizerState]]
+    state_specs: Tree
+
+
+class _Cut(NamedTuple):
+    """How a leaf is cut beyond its own spec. With no ``dim`` it fits nowhere, and stays whole."""
+
+    axes: tuple[str, ...]
+    dim: int | None
+
+
+def state_specs(state: Tree, specs: Tree) -> Tree:
+    """The specs of an optimizer's ``state``, if its parameters have ``specs``.
+
+    Each part of the state that has the parameters' structure gets theirs. Scalars, and all that
+    lies outside such a part, are replicated.
+    """
+    if isinstance(state, OptimizerState):
+        slots = [specs if tree.leaves(x) else P() for x in (state.mu, state.nu, state.residual)]
+        return OptimizerState(P(), *slots, P())  # type: ignore[arg-type, call-arg]
+
+    def of_part(part: Tree) -> Tree:
+        leaves, structure = tree.flatten(part)
+        pairs = zip(leaves, leaf_specs("state_specs", specs, part, "state"), strict=True)
+        return tree.unflatten(structure, [spec if _shape(x) else P() for x, spec in pairs])
+
+    return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, specs))
+
+
+def _specs_for(optimizer: Optimizer, stand_ins: Tree, specs: Tree) -> Tree:
+    """The state's specs, where only a leaf with its parameter's shape is cut."""
+    state = optimizer.init(stand_ins)
+    if isinstance(state, OptimizerState) and _is_elementwise(optimizer):
+        return state_specs(state, specs)
+
+    def of_leaf(p: Tensor, spec: P, kept: Tree) -> Tree:
+        return tree.map(lambda x: spec if _shape(x) == _shape(p) else P(), kept)
+
+    of_part = partial(tree.map, of_leaf, stand_ins, specs)
+    return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, stand_ins))
+
+
+def _is_elementwise(optimizer: Optimizer) -> bool:
+    step = optimizer.step
+    inner = step.func if isinstance(step, partial) else None
+    return getattr(step, "elementwise", getattr(inner, "elementwise", False))
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    return tuple(x.shape) if isinstance(x, Tensor) else ()
+
+
+def _whole_stand_in(p: Tensor, spec: P, mesh: Mesh) -> Tensor:
+    shape = list(p.shape)
+    for dim, axes in enumerate(spec.dims if isinstance(mesh, ProcessMesh) else ()):
+        shape[dim] *= math.prod(mesh.shape[axis] for axis in axes)
+    return p.new_empty(shape, device="meta")
+
+
+def shard_optimizer(
+    optimizer: Optimizer, params: Tree, mesh: Mesh, specs: Tree, *, axis: Axis, sum_over: Axis
+) -> ShardedOptimizer:
+    """Have each rank along ``axis`` keep the state for, and update, only a part of each leaf.
+
+    A step is a reduce-scatter, the optimizer's own step and an all-gather. The state's whole
+    values are those of ``optimizer``, so a checkpoint of either loads into the other.
+
+    Args:
+        optimizer: Such as ``adamw(...)``. One of your own that is not marked as elementwise gets
+            whole values at each step, so only its state at rest is divided.
+        params: What this process holds of them (see ``to_local``). Only their shapes are kept.
+        mesh: The mesh that ``init`` and ``step`` will run on.
+        specs: Those of the parameters, and of their gradients.
+        axis: The axes to divide the state along. A leaf is divided along those that its spec does
+            not name, in the first dimension that allows it; if none does, it stays whole.
+        sum_over: Those of them along which ``step`` is given each rank's share of the gradients,
+            and must sum them. Pass ``()`` if the gradients are complete, as after a ``pvary``.
+    """
+    axes, summed = axis_names(_WHO, axis), axis_names(_WHO, sum_over)
+    for name in axes:
+        if name not in mesh.shape:
+            raise ValueError(f'{_WHO}: there is no axis "{name}" in {mesh}')
+    if not set(summed) <= set(axes):
+        raise ValueError(f"{_WHO}: sum_over is {summed}, but must be among the axes {axes}")
+    leaves, structure = tree.flatten(params)
+    own, names = leaf_specs(_WHO, specs, params, "params"), tree.paths(params, "params")
+    cuts = [_cut(*row, mesh, axes) for row in zip(names, leaves, own, strict=True)]
+    finer = tree.unflatten(structure, map(_finer, own, cuts))
+    # Stand-ins show which parts the state has, and check the dtypes, without its memory.
+    if _is_elementwise(optimizer):
+        empty = tree.map(lambda p: p.new_empty(0), params)
+        layout = _specs_for(optimizer, empty, finer)
+    else:
+        whole = [_whole_stand_in(p, spec, mesh) for p, spec in zip(leaves, own, strict=True)]
+        layout = _specs_for(optimizer, tree.unflatten(structure, whole), finer)
+        optimizer = on_whole_values(optimizer, finer, layout)
+
+    def move(f: Callable[[list[Tensor], str, int | None], Any], values: Tree, order: Any) -> Tree:
+        """Apply a collective along each axis in turn, to all the leaves that are cut alike."""
+        moved = tree.flatten_up_to(structure, values)
+        for cut in dict.fromkeys(cuts):
+            members = [i for i, other in enumerate(cuts) if other == cut]
+            part = [moved[i] for i in members]
+            for name in order(cut.axes):
+                if mesh.shape[name] > 1:
+                    part = f(part, name, cut.dim)
+            for i, x in zip(members, part, strict=True):
+                moved[i] = x
+        return tree.unflatten(structure, moved)
+
+    def keep(x: list[Tensor], name: str, dim: int | None) -> Any:
+        return x if dim is None else shard(x, name, dim=dim)
+
+    def reduce(x: list[Tensor], name: str, dim: int | None) -> Any:
+        if name not in summed:
+            return keep(x, name, dim)
+        return psum(x, name) if dim is None else psum_scatter(x, name, dim=dim)
+
+    def join(x: list[Tensor], name: str, dim: int | None) -> Any:
+        return x if dim is None else unshard(x, name, dim=dim)
+
+    def init(params: Tree) -> OptimizerState:
+        return optimizer.init(move(keep, params, iter))
+
+    def step(
+        params: Tree, grads: Tree, state: OptimizerState, **options: Any
+    ) -> tuple[Tree, OptimizerState]:
+        paths = tree.flatten(grads, is_leaf=lambda node: isinstance(node, Frozen))[1].paths()
+        if {*paths} != {*structure.paths()}:
+            raise ValueError(f"{_WHO}: {difference(grads, 'grads', params)}")
+        apart = None
+        if options.get("donate") and not is_transformed():
+            # The optimizer will check only the shards, which are copies.
+            columns = [tree.flatten_up_to(structure, x) for x in (grads, params)]
+            whole = Leaves([*columns, [], [], []], structure)
+            apart = check_donation(_WHO, whole, has_memory=have_memory(whole))
+        shards, grads = move(keep, params, iter), move(reduce, grads, iter)
+        shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)
+        new_params = move(join, shards, reversed)
+        if new_state is not state:
+            return new_params, new_state
+        with torch.no_grad():  # The state was donated, so the parameters are too.
+            if apart is not None:
+                new_params = tree.map(
+                    lambda p, q: q.where(apart.to(p.device), p), params, new_params
+                )
+            tree.map(Tensor.copy_, params, new_params)
+        return params, state
+
+    return ShardedOptimizer(init, step, layout)
+
+
+def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:
+    if problem := float_problem(x):
+        raise TypeError(f"{_WHO}: {name} {problem}")
+    check_spec(_WHO, name, x, spec, mesh.shape)
+    free = tuple([axis for axis in axes if axis not in spec.axes])
+    dims = [*spec.dims, *[()] * (x.ndim - len(spec.dims))]
+    # Dimensions that are not yet cut go first: their length is the same on any mesh.
+    for dim in sorted(range(x.ndim), key=lambda dim: bool(dims[dim])):
+        along = free if isinstance(mesh, ProcessMesh) else dims[dim] + free
+        if dim not in spec.parts and x.shape[dim] % math.prod(mesh.shape[a] for a in along) == 0:
+            return _Cut(free, dim)
+    return _Cut(free, None)
+
+
+def _finer(spec: P, cut: _Cut) -> P:
+    if cut.dim is None:
+        return spec
+    dims = [*spec.dims, *[()] * (cut.dim + 1 - len(spec.dims))]
+    dims[cut.dim] += cut.axes
+    return P(*dims, parts=spec.parts)

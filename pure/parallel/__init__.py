@@ -1,1 +1,0 @@
-"""The layer and its optimizer across the ranks of a mesh."""
