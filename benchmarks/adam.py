@@ -140,7 +140,7 @@ def compare_offload(device: torch.device, repeats: int) -> None:
     down, update, up, whole = milliseconds(actions, device, repeats)
     print(
         f"offload, 64 x 2^22 bfloat16: {whole:.1f} ms; alone, down {down:.1f}, "
-        f"{backend.name(cpu, cpu=True)} update {update:.1f}, up {up:.1f}"
+        f"{backend.name(cpu, 'adam')} update {update:.1f}, up {up:.1f}"
     )
 
 

@@ -44,7 +44,7 @@ def written(inputs: Columns) -> None:
 
 def sum_squares(table: Table) -> Tensor:
     """The float64 sum of the squares of all gradients, for each member of the batch."""
-    return backend.load("adam", table.inputs[0][0].device, cpu=True).sum_squares(table)
+    return backend.load("adam", table.inputs[0][0].device).sum_squares(table)
 
 
 def _run(table: Table, scalars: Scalars, rule: Rule) -> Repeat | None:
@@ -52,5 +52,5 @@ def _run(table: Table, scalars: Scalars, rule: Rule) -> Repeat | None:
         table.rows["setting"] = rule.settings
     devices = [column[0].device for column in table.inputs if column]
     is_offloaded = devices[-1] != devices[0]
-    kernels = adam_offload if is_offloaded else backend.load("adam", devices[0], cpu=True)
+    kernels = adam_offload if is_offloaded else backend.load("adam", devices[0])
     return kernels.update(table, scalars, rule)

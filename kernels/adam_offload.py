@@ -26,7 +26,7 @@ def empty_like(column: list[Tensor], beside: torch.device) -> list[Tensor]:
 
 def update(table: Table, scalars: Scalars, rule: Rule) -> None:
     (grads, params, *state), (new_params, *new_state) = table.inputs, table.outputs
-    device, kernels = params[0].device, backend.load("adam", HOST, cpu=True)
+    device, kernels = params[0].device, backend.load("adam", HOST)
     scalars = Scalars._make(x if x is None else x.cpu() for x in scalars)
     main, (down, up) = torch.cuda.current_stream(device), _streams(device)
 

@@ -14,6 +14,12 @@ from types import ModuleType
 import torch
 
 _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
+# Each is a module of ``reference``, and of the packages of these device types.
+_JOBS = {
+    "adam": ("cuda", "cpu"),
+    **dict.fromkeys(("route", "sort", "permute", "matmul", "experts"), ("cuda",)),
+    **dict.fromkeys(("losses", "random", "sketch"), ("cuda",)),
+}
 NAMES = ("reference", *_PACKAGES)
 
 
@@ -21,14 +27,14 @@ class MissingError(RuntimeError):
     """A backend was asked for, and cannot run."""
 
 
-def load(job: str, device: torch.device, *, cpu: bool = False) -> ModuleType:
-    """The module that does ``job`` on ``device``; ``cpu`` says that the CPU library has one."""
-    return _load(job, device, cpu, requested())
+def load(job: str, device: torch.device) -> ModuleType:
+    """The module that does ``job`` on ``device``."""
+    return _load(job, device, requested())
 
 
-def name(device: torch.device, *, cpu: bool = False) -> str:
+def name(device: torch.device, job: str = "experts") -> str:
     """The name of the backend that ``load`` picks."""
-    return _choose(device, cpu, requested())
+    return _choose(job, device, requested())
 
 
 def requested() -> str:
@@ -48,20 +54,19 @@ def problem(backend: str, index: int | None = None) -> str | None:
 
 
 @cache
-def _load(job: str, device: torch.device, cpu: bool, setting: str) -> ModuleType:
-    package = _PACKAGES.get(_choose(device, cpu, setting), "reference")
+def _load(job: str, device: torch.device, setting: str) -> ModuleType:
+    package = _PACKAGES.get(_choose(job, device, setting), "reference")
     return import_module(f"puremoe.kernels.{package}.{job}")
 
 
-def _choose(device: torch.device, cpu: bool, setting: str) -> str:
+def _choose(job: str, device: torch.device, setting: str) -> str:
     asked = [word.strip() for word in setting.split(",") if word.strip() not in ("", "auto")]
     for backend in asked:
         if backend not in NAMES:
             raise ValueError(f"PUREMOE_BACKEND names {backend!r}; use auto, {', '.join(NAMES)}")
         if why := problem(backend, device.index if backend == device.type else None):
             raise MissingError(f"PUREMOE_BACKEND asks for the {backend} backend, but {why}")
-    has_native = device.type == "cuda" or (device.type == "cpu" and cpu)
-    if "reference" in asked or not has_native:
+    if "reference" in asked or device.type not in _JOBS[job]:
         return "reference"
     if why := problem(device.type, device.index):
         _warn_once(f"puremoe: using the slower reference backend on {device.type}, because {why}")

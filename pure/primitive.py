@@ -7,7 +7,7 @@ Rules call primitives and torch, never kernels, which is what makes higher order
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -139,6 +139,23 @@ def batch_at(x: Any, dim: int | None, size: int, at: int = 0) -> Any:
     if dim is not None:
         return x if dim == at else x.movedim(dim, at)
     return x.unsqueeze(at).expand(*x.shape[:at], size, *x.shape[at:])
+
+
+def fold_batch(
+    size: int, in_dims: Sequence[Any], args: Sequence[Any], weights: Mapping[int, int]
+) -> tuple[list[Any], int]:
+    """Give ``args`` a new batch axis, and say where it went: after those along which weights vary.
+
+    ``weights`` has the position of each argument that a batch may share, and its own axes' number.
+    """
+    shared = all(in_dims[i] is None for i in weights)
+    own = [args[i].ndim - axes for i, axes in weights.items() if args[i] is not None]
+    at = own[0] if shared and own else 0
+    folded = [
+        x if shared and i in weights else batch_at(x, dim, size, at)
+        for i, (x, dim) in enumerate(zip(args, in_dims, strict=True))
+    ]
+    return folded, at
 
 
 def batch_in_front(op: Callable[[], Operation]) -> Rule:

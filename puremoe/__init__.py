@@ -11,6 +11,7 @@ from puremoe.pure.layer.moe import moe
 from puremoe.pure.layer.parallel import Parallel, moe_specs
 from puremoe.pure.layer.rebalance import move_experts, place_experts
 from puremoe.pure.layer.route import route
+from puremoe.pure.layer.soft import Soft
 from puremoe.pure.layer.statistics import RoutingStats, routing_stats, update_bias, update_sparsity
 from puremoe.pure.layer.upcycle import upcycle
 from puremoe.pure.ops.matmul import grouped_matmul
@@ -30,7 +31,7 @@ from puremoe.pure.optim import (
     warmup_schedule,
 )
 from puremoe.pure.optim.sharded import shard_optimizer, state_specs
-from puremoe.pure.routers.across import ExpertChoice, Sinkhorn, Soft, TokenRounding
+from puremoe.pure.routers.across import ExpertChoice, Sinkhorn, TokenRounding
 from puremoe.pure.routers.capacity import Capacity, dense_dispatch, queue_slots
 from puremoe.pure.routers.dispatch import Plan, combine, dispatch, plan
 from puremoe.pure.routers.fixed import Hash, Replay

@@ -1,73 +1,63 @@
 """The fused experts; the twin of ``reference.experts``."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from puremoe.kernels import spent
 from puremoe.kernels.gpu import merging, operands
-from puremoe.kernels.runtime.runner import program
-
-_forward, _backward = program(merging.forward), program(merging.backward)
-
-
-def forward(
-    x: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    *rest: Any,
-) -> tuple[Tensor, ...]:
-    *plan, activation, save = rest
-    if plan[1].numel() == 0:
-        pre = x.new_empty((*plan[1].shape, up.shape[-2] if save else 0))
-        return x.new_zeros((*x.shape[:-1], down.shape[-2])), pre
-    batch = x.shape[:-2]
-    if bias is not None:  # One row for each group.
-        spread = bias.reshape(*bias.shape[:-2], *[1] * (x.ndim - bias.ndim), *bias.shape[-2:])
-        bias = spread.expand(*batch, -1, -1).contiguous()
-    (up, up_sharers), (down, down_sharers) = operands.stack(up, batch), operands.stack(down, batch)
-    results = _forward(
-        *(up, bias, down),
-        *map(Tensor.contiguous, (x, weights, *plan)),
-        sharers=(up_sharers, down_sharers),
-        activation=activation,
-        save=save,
-        precision=operands.precision(x),
-    )
-    return (*results,)
+from puremoe.kernels.gpu.passes import Operands, Options, Wanted
+from puremoe.kernels.reference.experts import Backward, Experts
+from puremoe.kernels.runtime.program import Buffer, Program
+from puremoe.kernels.runtime.runner import contiguous, program
 
 
-def backward(
-    dy: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    *rest: Any,
-) -> list[Tensor]:
-    *plan, pre, activation, keep, needs = rest
-    if plan[1].numel() == 0:
-        kept = (*x.shape[:keep], *up.shape[-3:-1])
-        shapes = (*kept, x.shape[-1]), kept, (*kept[:-1], *down.shape[-2:])
-        zeros = x.new_zeros(x.shape), weights.new_zeros(weights.shape), *map(x.new_zeros, shapes)
-        return [grad for grad, need in zip(zeros, needs, strict=True) if need]
-    batch = x.shape[:-2]
-    (up, up_sharers), (down, down_sharers) = (
-        operands.stack(w, batch, transposed=True) for w in (up, down)
-    )
-    grads = _backward(
-        *(up, down, x.new_ones((*plan[1].shape, 1)) if needs[3] else None),
-        *map(Tensor.contiguous, (dy, x, weights, pre, *plan)),
-        sharers=(up_sharers, down_sharers),
-        activation=activation,
-        keep=keep,
-        needs=(*needs,),
-        is_spent=spent.claim(pre),
-        precision=operands.precision(x),
-    )
-    if needs[3]:  # The bias's gradient is that of a weight whose input is all ones.
-        grads[sum(needs[:3])].squeeze_(-1)
-    return grads
+def forward(a: Experts) -> Sequence[Tensor]:
+    if a.sources.numel() == 0:
+        pre = a.x.new_empty((*a.sources.shape, a.up.shape[-2] if a.save else 0))
+        return a.x.new_zeros((*a.x.shape[:-1], a.down.shape[-2])), pre
+    tensors, options = _ready(a, transposed=False)
+    return (*_forward(*tensors, options=options, save=a.save),)
+
+
+def backward(b: Backward) -> list[Tensor]:
+    a = b.of
+    if a.sources.numel() == 0:
+        kept, own = a.x.shape[: b.keep], a.up.ndim - 3
+        return [
+            x.new_zeros(x.shape if i < 2 else (*kept, *x.shape[own:]))
+            for i, x in enumerate(a[:6])
+            if b.needs[i] and x is not None
+        ]
+    tensors, options = _ready(a, transposed=True)
+    wanted = Wanted._make((*b.needs, b.keep, spent.claim(b.pre)))
+    return _backward(*contiguous(b.d_y, b.pre), *tensors, options=options, wanted=wanted)
+
+
+@program
+def _forward(p: Program, *given: Buffer, options: Options, save: bool) -> list[Buffer]:
+    return merging.forward(p, Operands(*given), options, save)
+
+
+@program
+def _backward(
+    p: Program, dy: Buffer, pre: Buffer, *given: Buffer, options: Options, wanted: Wanted
+) -> list[Buffer]:
+    return merging.backward(p, Operands(*given), options, dy, pre, wanted)
+
+
+def _ready(a: Experts, transposed: bool) -> tuple[Sequence[Tensor | None], Options]:
+    batch = a.x.shape[:-2]
+    up, up_sharers = operands.stack(a.up, batch, transposed=transposed)
+    down, down_sharers = operands.stack(a.down, batch, transposed=transposed)
+    up_bias, down_bias = _for_each_group(a.up_bias, batch), _for_each_group(a.down_bias, batch)
+    x, weights, *plan = contiguous(a.x, a.weights, a.targets, a.sources, a.offsets)
+    options = Options(a.activation, up_sharers, down_sharers, operands.precision(x))
+    return (x, weights, up, up_bias, down, down_bias, *plan), options
+
+
+def _for_each_group(bias: Tensor | None, batch: Sequence[int]) -> Tensor | None:
+    if bias is not None and bias.ndim < len(batch) + 2:
+        shared = [1] * (len(batch) + 2 - bias.ndim)
+        bias = bias.reshape(*bias.shape[:-2], *shared, *bias.shape[-2:]).expand(*batch, -1, -1)
+    return None if bias is None else bias.contiguous()

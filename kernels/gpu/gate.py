@@ -1,7 +1,5 @@
 """The steps of a program that multiply by a small gate; the twins of ``kernels.dense``."""
 
-from typing import Any
-
 import torch
 
 from puremoe.kernels.gpu import permute, strips
@@ -28,21 +26,22 @@ def emit_logits(p: Program, x: Buffer, gate: Buffer) -> Buffer:
     return logits
 
 
-def emit_add_input_gradient(p: Program, g: Buffer, gate: Buffer, dx: Buffer) -> None:
-    grid = cdiv(dx.size // 8, 256), 256
-    _launch(p, "gate_input_gradient", grid, dx, gate.shape[0], g, gate, dx)
+def emit_input_gradient(p: Program, g: Buffer, gate: Buffer, x: Buffer) -> Buffer:
+    dx, grid = p.empty(x.shape, x.dtype), (cdiv(x.size // 8, 256), 256)
+    _launch(p, "gate_input_gradient", grid, x, gate.shape[0], g, gate, dx)
+    return dx
 
 
-def emit_gradient(p: Program, g: Buffer, x: Buffer) -> Buffer:
+def emit_gradient(p: Program, g: Buffer, x: Buffer, mask: Buffer | None) -> Buffer:
     (tokens, dim), experts = x.shape, g.shape[1]
     d_gate = p.empty((experts, dim), x.dtype)
     grid = cdiv(experts, 4) * cdiv(dim, 16), 32 * min(16, cdiv(tokens, 128))
-    _launch(p, "gate_gradient", grid, x, experts, g, x, d_gate)
+    _launch(p, "gate_gradient", grid, x, experts, g, x, mask, d_gate)
     return d_gate
 
 
 def _launch(
-    p: Program, name: str, grid: tuple[int, int], x: Buffer, experts: int, *args: Any
+    p: Program, name: str, grid: tuple[int, int], x: Buffer, experts: int, *args: object
 ) -> None:
     """Each kernel starts with the sizes of the gate for tokens like ``x``."""
     tokens, dim = x.shape

@@ -81,12 +81,16 @@ class HopperGroups(Groups):
 
     def __init__(
         self,
-        *args: Any,
+        program: Program,
+        offsets: Buffer,
+        rows: int,
+        dtype: torch.dtype,
+        precision: str,
         plan: Sequence[Buffer] = (),
         weights: Buffer | None = None,
         spans: Buffer | None = None,
     ) -> None:
-        super().__init__(*args)
+        super().__init__(program, offsets, rows, dtype, precision)
         self.plan, self.weights, self.spans, self.launched = plan, weights, spans, 0
         self.is_thin = self.rows <= _THIN_ROWS * self.experts
 
@@ -111,9 +115,10 @@ class HopperGroups(Groups):
     def copies_rows(self, width: int, outer: bool) -> bool:
         return width > 4096  # Gathering costs a few percent of a product, and a copy a fixed time.
 
-    def matmul(self, rows: Buffer, weight: Weight) -> Buffer:
+    def matmul(self, rows: Buffer, weight: Weight, bias: Buffer | None = None) -> Buffer:
         out = self.empty(weight.stacked.shape[-2])
-        self._along_rows(rows, weight, out.shape[-1], _Epilogue("Store", (out,)))
+        epilogue = _Epilogue("StoreBiased", (bias, out)) if bias else _Epilogue("Store", (out,))
+        self._along_rows(rows, weight, out.shape[-1], epilogue)
         return out
 
     def activate(
@@ -137,7 +142,7 @@ class HopperGroups(Groups):
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
         groups = self.spans.shape[:-1] if self.spans else (*self.batch[:keep], self.experts)
         matrices, shape = math.prod(groups), (a.shape[-1], b.shape[-1])
-        if shape[1] % 8 or not can_number(matrices, shape):  # The first is a bias's gradient.
+        if not can_number(matrices, shape):
             assert not self.spans
             return super().outer(a, b, keep)
         out = self.program.empty((*groups, *shape), self.dtype)

@@ -8,68 +8,68 @@ The saved pre-activations keep the batch's own order, since the other pass may n
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from puremoe.kernels.gpu import hopper, passes, permute
+from puremoe.kernels.gpu.passes import Operands, Options, Wanted
 from puremoe.kernels.runtime.launch import cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 
 _SHORT = 64  # Rows in a group, on average. Longer ones gain less than reordering costs.
 
 
-def forward(p: Program, *given: Any, **options: Any) -> list[Buffer]:
+def forward(p: Program, a: Operands, options: Options, save: bool) -> list[Buffer]:
     """``passes.forward``, merged if that pays."""
-    up, bias, down, x, weights, *plan = given
-    if bias or not _pays(p, [x], (up, down), plan):
-        return passes.forward(p, *given, **options)
-    merged = _Merged(p, x, plan)
-    y, pre = passes.forward(p, up, None, down, *map(_flat, (x, weights)), *merged.plan, **options)
+    if not _pays(p, a, []):
+        return passes.forward(p, a, options, save)
+    merged = _Merged(p, a)
+    y, pre = passes.forward(p, merged.operands, options, save)
     if pre.size:
         pre = _reorder(p, pre, merged.places)
-    return [y.view(*x.shape[:-1], y.shape[-1]), pre.view(*plan[1].shape, pre.shape[-1])]
+    return [y.view(*a.x.shape[:-1], y.shape[-1]), pre.view(*a.sources.shape, pre.shape[-1])]
 
 
-def backward(p: Program, *given: Any, keep: int, **options: Any) -> list[Buffer]:
+def backward(
+    p: Program, a: Operands, options: Options, dy: Buffer, pre: Buffer, wanted: Wanted
+) -> list[Buffer]:
     """``passes.backward``, merged if that pays."""
-    up, down, ones, dy, x, weights, pre, *plan = given
-    if ones or 0 < keep < len(x.shape) - 2 or not _pays(p, [x, dy, pre], (up, down), plan):
-        return passes.backward(p, *given, keep=keep, **options)
-    merged = _Merged(p, x, plan)
-    operands = *map(_flat, (dy, x, weights)), _reorder(p, _flat(pre), merged.origins)
-    options |= {"is_spent": True, "spans": merged.spans if keep else None}
-    grads = passes.backward(p, up, down, None, *operands, *merged.plan, **options)
-    per_token = sum(options["needs"][:2])
-    return [*(g.view(*x.shape[:-1], g.shape[-1]) for g in grads[:per_token]), *grads[per_token:]]
+    if 0 < wanted.keep < len(a.x.shape) - 2 or not _pays(p, a, [dy, pre]):
+        return passes.backward(p, a, options, dy, pre, wanted)
+    merged = _Merged(p, a)
+    pre, spans = _reorder(p, _flat(pre), merged.origins), merged.spans if wanted.keep else None
+    wanted = wanted._replace(keep=0, is_spent=True)
+    grads = passes.backward(p, merged.operands, options, _flat(dy), pre, wanted, spans)
+    per_token, tokens = wanted.x + wanted.weights, a.x.shape[:-1]
+    return [*(g.view(*tokens, g.shape[-1]) for g in grads[:per_token]), *grads[per_token:]]
 
 
-def _pays(
-    p: Program, rows: Sequence[Buffer], weights: Sequence[Buffer], plan: Sequence[Buffer]
-) -> bool:
-    targets, sources, offsets = plan
-    batches, experts = math.prod(offsets.shape[:-1]), offsets.shape[-1] - 1
+def _pays(p: Program, a: Operands, others: Sequence[Buffer]) -> bool:
+    batches, experts = math.prod(a.offsets.shape[:-1]), a.offsets.shape[-1] - 1
     return (
         batches > 1
-        and sources.shape[-1] <= _SHORT * experts
-        and all(len(weight.shape) == 3 for weight in weights)
-        and hopper.fits(p, rows, weights)
-        and all(hopper.can_number(batches * experts, weight.shape[1:]) for weight in weights)
-        and targets.size < 1 << 31
+        and not (a.up_bias or a.down_bias)
+        and a.sources.shape[-1] <= _SHORT * experts
+        and len(a.up.shape) == len(a.down.shape) == 3
+        and hopper.fits(p, [a.x, *others], (a.up, a.down))
+        and all(hopper.can_number(batches * experts, w.shape[1:]) for w in (a.up, a.down))
+        and a.targets.size < 1 << 31
     )
 
 
 class _Merged:
     """What ``csrc/merge.cuh`` makes."""
 
-    def __init__(self, p: Program, x: Buffer, plan: Sequence[Buffer]) -> None:
+    def __init__(self, p: Program, a: Operands) -> None:
+        x, plan = a.x, a.plan
         *batch, rows = plan[1].shape
         batches, experts = math.prod(batch), plan[2].shape[-1] - 1
         empty = partial(p.empty, dtype=torch.int32)
         targets, offsets = empty(_flat(plan[0]).shape), empty([experts + 1])
         sources, self.places, self.origins = (empty([batches * rows]) for _ in range(3))
         self.spans = empty([*batch, experts, 2])
-        self.plan = targets, sources, offsets
+        tokens = _flat(x), _flat(a.weights)
+        self.operands = Operands(*tokens, a.up, None, a.down, None, targets, sources, offsets)
         args = (*plan, batches, experts, rows, targets.size // batches), self.spans, offsets
         p.cuda(permute.kernel("merge_groups", x.dtype, 8), cdiv(experts + 1, 4), 128, *args)
         p.cuda(

@@ -1,99 +1,116 @@
-"""The steps of the experts' forward and backward pass.
+"""The launches of the experts' forward and backward pass.
 
 Tokens are gathered inside the products and the activation is an epilogue, so only the input and
 the pre-activation outlive the forward pass.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from puremoe.kernels.gpu import hopper
-from puremoe.kernels.gpu.permute import emit_combine, emit_gather, emit_sum_shares
+from puremoe.kernels.gpu import hopper, permute
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
 from puremoe.kernels.runtime.program import Buffer, Program
 
 
-def forward(
-    p: Program,
-    up: Buffer,
-    bias: Buffer | None,
-    down: Buffer,
-    x: Buffer,
-    weights: Buffer,
-    *plan: Buffer,
-    activation: str,
-    save: bool,
-    sharers: tuple[int, int] = (1, 1),
-    precision: str = "ieee",
-) -> list[Buffer]:
-    targets, sources, _ = plan
-    groups = _groups(p, x, (up, down), [bias], plan, precision)
-    pre = groups.empty(up.shape[-2] if save else 0)
-    rows = _dispatch(groups, x, plan, up.shape[-2], outer=False)
-    hidden = groups.activate(
-        rows, Weight.of(up, sharers[0]), bias, pre if save else None, activation
-    )
-    out = groups.matmul(hidden, Weight.of(down, sharers[1]))
-    return [emit_combine(p, out, weights, targets, sources), pre]
+class Operands(NamedTuple):
+    """Those of ``reference.experts``. The biases have all the batch axes."""
+
+    x: Buffer
+    weights: Buffer
+    up: Buffer
+    up_bias: Buffer | None
+    down: Buffer
+    down_bias: Buffer | None
+    targets: Buffer
+    sources: Buffer
+    offsets: Buffer
+
+    @property
+    def plan(self) -> tuple[Buffer, Buffer, Buffer]:
+        return self.targets, self.sources, self.offsets
+
+
+class Options(NamedTuple):
+    activation: str
+    up_sharers: int
+    down_sharers: int
+    precision: str
+
+
+class Wanted(NamedTuple):
+    """Which gradients; the batch axes that a weight's keeps; and whether ``pre`` may be reused."""
+
+    x: bool
+    weights: bool
+    up: bool
+    up_bias: bool
+    down: bool
+    down_bias: bool
+    keep: int
+    is_spent: bool
+
+
+def forward(p: Program, a: Operands, options: Options, save: bool) -> list[Buffer]:
+    groups = _groups(p, a, [a.up_bias, a.down_bias], options)
+    up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
+    pre = groups.empty(a.up.shape[-2] if save else 0)
+    rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=False)
+    hidden = groups.activate(rows, up, a.up_bias, pre if save else None, options.activation)
+    out = groups.matmul(hidden, down, a.down_bias)
+    return [permute.emit_combine(p, out, a.weights, a.targets, a.sources), pre]
 
 
 def backward(
     p: Program,
-    up: Buffer,
-    down: Buffer,
-    ones: Buffer | None,
+    a: Operands,
+    options: Options,
     dy: Buffer,
-    x: Buffer,
-    weights: Buffer,
     pre: Buffer,
-    *plan: Buffer,
-    activation: str,
-    needs: Sequence[bool],
-    is_spent: bool,
-    keep: int = 0,
+    wanted: Wanted,
     spans: Buffer | None = None,
-    sharers: tuple[int, int] = (1, 1),
-    precision: str = "ieee",
 ) -> list[Buffer]:
-    targets, sources, _ = plan
-    groups = _groups(p, x, (up, down), [dy, pre], plan, precision, weights=weights, spans=spans)
-    d_out = _dispatch(groups, dy, plan, down.shape[-1], outer=False)
-    d_pre = pre if is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
-    hidden, shares = groups.pull_back(
-        d_out, Weight.of(down, sharers[1]), weights, pre, d_pre, activation
-    )
-    dx = d_weights = d_up = d_bias = d_down = None
-    if needs[4]:  # First, so that its operands are freed before the others are allocated.
+    groups = _groups(p, a, [dy, pre], options, weights=a.weights, spans=spans)
+    up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
+    d_out = _dispatch(groups, dy, a, a.down.shape[-1], outer=False)
+    d_pre = pre if wanted.is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
+    hidden, shares = groups.pull_back(d_out, down, a.weights, pre, d_pre, options.activation)
+    dx = d_weights = d_up = d_up_bias = d_down = d_down_bias = None
+    if wanted.down:  # First, so that its operands are freed before the others are allocated.
         if isinstance(d_out, Dispatched):
-            d_out = _dispatch(groups, dy, plan, down.shape[-1], outer=True)
-        d_down = groups.outer(d_out, hidden, keep)
-    if needs[1]:
-        d_weights = emit_sum_shares(p, x, shares, targets, sources)
-    if needs[0]:
-        d_rows = groups.matmul(d_pre, Weight.of(up, sharers[0]).transposed())
-        dx = emit_combine(p, d_rows, None, targets, sources)
-    if needs[2]:
-        d_up = groups.outer(d_pre, _dispatch(groups, x, plan, up.shape[-2], outer=True), keep)
-    if ones:
-        d_bias = groups.outer(d_pre, ones, keep)
-    return [grad for grad in (dx, d_weights, d_up, d_bias, d_down) if grad]
+            d_out = _dispatch(groups, dy, a, a.down.shape[-1], outer=True)
+        d_down = groups.outer(d_out, hidden, wanted.keep)
+    if wanted.down_bias:
+        d_down_bias = permute.emit_expert_sums(p, dy, a.weights, a.plan, wanted.keep)
+    if wanted.weights:
+        d_weights = permute.emit_sum_shares(p, a.x, shares, a.targets, a.sources)
+        if a.down_bias:
+            permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, d_weights)
+    if wanted.x:
+        d_rows = groups.matmul(d_pre, up.transposed())
+        dx = permute.emit_combine(p, d_rows, None, a.targets, a.sources)
+    if wanted.up:
+        rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
+        d_up = groups.outer(d_pre, rows, wanted.keep)
+    if wanted.up_bias:
+        d_up_bias = permute.emit_expert_sums(p, d_pre, None, a.plan, wanted.keep)
+    return [grad for grad in (dx, d_weights, d_up, d_up_bias, d_down, d_down_bias) if grad]
 
 
 def _groups(
     p: Program,
-    x: Buffer,
-    matrices: Sequence[Buffer],
+    a: Operands,
     others: Sequence[Buffer | None],
-    plan: Sequence[Buffer],
-    precision: str,
-    **for_backward: Buffer | None,
+    options: Options,
+    weights: Buffer | None = None,
+    spans: Buffer | None = None,
 ) -> Groups:
-    args = p, plan[2], plan[1].shape[-1], x.dtype, precision
-    if hopper.fits(p, [x, *others], matrices):
-        return hopper.HopperGroups(*args, plan=plan, **for_backward)
-    return Groups(*args)
+    sizes = a.offsets, a.sources.shape[-1], a.x.dtype, options.precision
+    if hopper.fits(p, [a.x, *others], (a.up, a.down)):
+        return hopper.HopperGroups(p, *sizes, a.plan, weights, spans)
+    return Groups(p, *sizes)
 
 
-def _dispatch(groups: Groups, x: Buffer, plan: Sequence[Buffer], width: int, outer: bool) -> Rows:
+def _dispatch(groups: Groups, x: Buffer, a: Operands, width: int, outer: bool) -> Rows:
     if groups.copies_rows(width, outer):
-        return emit_gather(groups.program, x, None, *plan[:2])
-    return Dispatched(x, plan[1], plan[0].shape[-1])
+        return permute.emit_gather(groups.program, x, None, a.targets, a.sources)
+    return Dispatched(x, a.sources, a.targets.shape[-1])

@@ -1,7 +1,7 @@
 """Dispatch, combine and the routing weights' gradient; the twins of ``reference.permute``."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from puremoe.kernels.precision import wide
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
-from puremoe.kernels.runtime.runner import Build, program
+from puremoe.kernels.runtime.runner import Build, contiguous, program
 
 _THREADS = 256
 _SUM_LANES, _SUM_WAYS = 8, 64  # As in ``permute.cuh``.
@@ -25,7 +25,8 @@ def emit_gather(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> B
 
 def emit_combine(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
     y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), pack_of(rows)
-    _launch(p, "combine", rows, pack, y.size // pack, _plan(rows, pack, *plan), rows, scale, y)
+    threads = 32 * math.prod(y.shape[:-1]) * cdiv(y.shape[-1] // pack, 32)
+    _launch(p, "combine", rows, pack, threads, _plan(rows, pack, *plan), rows, scale, y)
     return y
 
 
@@ -43,23 +44,28 @@ def emit_sum_shares(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> 
     return sums
 
 
-def _expert_sums(
-    p: Program,
-    x: Buffer,
-    scale: Buffer,
-    targets: Buffer,
-    sources: Buffer,
-    offsets: Buffer,
-    keep: int,
+def emit_expert_sums(
+    p: Program, x: Buffer, scale: Buffer | None, plan: Sequence[Buffer], keep: int
 ) -> Buffer:
-    experts, pack = offsets.shape[-1] - 1, pack_of(x)
+    """Each expert's sum of ``gather(x, scale)``, or with no scale of the rows ``x`` themselves.
+
+    It runs over all but ``keep`` batch axes too.
+    """
+    experts, pack = plan[2].shape[-1] - 1, pack_of(x)
     sums = p.empty((*x.shape[:keep], experts, x.shape[-1]), x.dtype)
     blocks = math.prod(sums.shape[:-1]) * cdiv(x.shape[-1] // pack, _SUM_LANES)
-    args = _plan(x, pack, targets, sources), offsets, experts, math.prod(x.shape[keep:-2])
-    p.cuda(
-        kernel("expert_sums", x.dtype, pack), blocks, _SUM_LANES * _SUM_WAYS, *args, x, scale, sums
-    )
+    args = _plan(x, pack, *plan[:2]), plan[2], experts, math.prod(x.shape[keep:-2]), x, scale, sums
+    p.cuda(kernel("expert_sums", x.dtype, pack), blocks, _SUM_LANES * _SUM_WAYS, *args)
     return sums
+
+
+def emit_add_bias_dots(
+    p: Program, x: Buffer, bias: Buffer, plan: Sequence[Buffer], dots: Buffer
+) -> None:
+    """``dots[t, k] += x[t] @ bias[expert of t, k]``."""
+    pack = min(pack_of(x), pack_of(bias))
+    args = _plan(x, pack, *plan[:2]), plan[2], bias.shape[-2], x, bias, dots
+    _launch(p, "add_bias_dots", x, pack, 32 * dots.size, *args)
 
 
 def emit_fill_spare(p: Program, rows: Buffer, offsets: Buffer) -> None:
@@ -72,19 +78,10 @@ def emit_fill_spare(p: Program, rows: Buffer, offsets: Buffer) -> None:
 
 def _alone(step: Build) -> Callable[..., Tensor]:
     run = program(step)
-    return lambda *tensors, **constants: run(
-        *[x if x is None else x.contiguous() for x in tensors], **constants
-    )
+    return lambda *tensors: run(*contiguous(*tensors))
 
 
 gather, combine, row_dot = map(_alone, (emit_gather, emit_combine, emit_row_dot))
-_expert_sums_alone = _alone(_expert_sums)
-
-
-def expert_sums(
-    x: Tensor, scale: Tensor, targets: Tensor, sources: Tensor, offsets: Tensor, keep: int
-) -> Tensor:
-    return _expert_sums_alone(x, scale, targets, sources, offsets, keep=keep)
 
 
 def pack_of(x: Buffer) -> int:
@@ -110,5 +107,5 @@ def kernel(name: str, dtype: torch.dtype, pack: int) -> Kernel:
     return Kernel("support.cu", name, (f"VALUE={C_TYPES[dtype]}", f"PACK={pack}"))
 
 
-def _launch(p: Program, name: str, x: Buffer, pack: int, threads: int, *args: Any) -> None:
+def _launch(p: Program, name: str, x: Buffer, pack: int, threads: int, *args: object) -> None:
     p.cuda(kernel(name, x.dtype, pack), cdiv(threads, _THREADS), _THREADS, *args)

@@ -68,10 +68,10 @@ class Groups:
         """Whether to dispatch into memory for a product that is ``width`` wide."""
         return outer and tiling.copies_rows(width)
 
-    def matmul(self, rows: Buffer, weight: Weight) -> Buffer:
-        """``rows @ weight.T``, with the spare rows left unwritten."""
+    def matmul(self, rows: Buffer, weight: Weight, bias: Buffer | None = None) -> Buffer:
+        """``rows @ weight.T + bias``, with the spare rows left unwritten."""
         out = self.empty(weight.stacked.shape[-2])
-        self._launch(rowwise.plain, self.tiles, rows, weight, out.shape[-1], out)
+        self._launch(rowwise.plain, self.tiles, rows, weight, out.shape[-1], bias, out)
         return out
 
     def activate(
@@ -129,7 +129,7 @@ class Groups:
         a: Buffer,
         weight: Weight,
         width: int,
-        *args: Any,
+        *args: object,
         **constants: Any,
     ) -> None:
         if self.table is None:

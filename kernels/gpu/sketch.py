@@ -1,7 +1,5 @@
 """The twins of ``reference.sketch``, with weights of their own."""
 
-import struct
-
 from torch import Tensor
 
 from puremoe.kernels.precision import wide
@@ -31,8 +29,7 @@ def _sketch(p: Program, x: Buffer) -> Buffer:
 
 @program
 def _compare(p: Program, x: Buffer, before: Buffer, tolerance: float) -> list[Buffer]:
-    (bits,) = struct.unpack("q", struct.pack("d", tolerance))  # A program's words are integers.
-    _launch(p, "compare_with_sketch", x, before, bits)
+    _launch(p, "compare_with_sketch", x, before, float(tolerance))
     return []
 
 
@@ -40,6 +37,6 @@ def _blocks(x: Buffer) -> int:
     return cdiv(length(x.size), _COLUMNS)
 
 
-def _launch(p: Program, name: str, x: Buffer, *args: Buffer | int) -> None:
+def _launch(p: Program, name: str, x: Buffer, *args: Buffer | float) -> None:
     kernel = Kernel("sketch.cu", name, (f"VALUE={C_TYPES[x.dtype]}",))
     p.cuda(kernel, _blocks(x), _COLUMNS, x, x.size, *args)

@@ -22,6 +22,30 @@ _RUN_VALUES = 1 << 18
 Matrices = Callable[[Batch, int], Tensor]
 
 
+class Experts(NamedTuple):
+    """The weights' batch axes are the first few of the others'."""
+
+    x: Tensor  # [T, D]
+    weights: Tensor  # [T, K], in at least float32.
+    up: Tensor
+    up_bias: Tensor | None
+    down: Tensor
+    down_bias: Tensor | None
+    targets: Tensor
+    sources: Tensor
+    offsets: Tensor
+    activation: str
+    save: bool = False  # Whether to return the pre-activations, or none of their columns.
+
+
+class Backward(NamedTuple):
+    of: Experts
+    d_y: Tensor
+    pre: Tensor
+    keep: int
+    needs: Sequence[bool]  # The gradients of the first six operands.
+
+
 class _Run(NamedTuple):
     """Neighbouring groups. Their rows are numbered across batches."""
 
@@ -37,6 +61,11 @@ class _Run(NamedTuple):
             torch.mm(rows, matrices(*owner), out=result)
         return out
 
+    def add_bias(self, a: Tensor, biases: Matrices | None) -> Tensor:
+        for owner, rows, _ in self.each(a, a) if biases else ():
+            rows += biases(*owner)  # type: ignore[misc]
+        return a
+
     def add_outer(self, totals: Matrices, a: Tensor, b: Tensor) -> None:
         for owner, left, right in self.each(a, b):
             add_outer(totals(*owner), left, right)
@@ -46,87 +75,62 @@ class _Run(NamedTuple):
         return zip(self.owners, a.split_with_sizes(sizes), b.split_with_sizes(sizes), strict=True)
 
 
-def forward(
-    x: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    targets: Tensor,
-    sources: Tensor,
-    offsets: Tensor,
-    activation: str,
-    save: bool,
-) -> tuple[Tensor, Tensor]:
-    """The layer's output, and the rows' pre-activations (none of their columns unless ``save``)."""
-    y = x.new_zeros((*x.shape[:-1], down.shape[-2]), dtype=wide(x.dtype))
-    saved = x.new_empty((*sources.shape, up.shape[-2] if save else 0))
-    _, tokens, scales = _by_row(weights, sources)
-    inputs, ups, downs = x.flatten(0, -2), _matrices(up.mT), _matrices(down.mT)
-    biases = None if bias is None else _matrices(bias[..., None, :])
-    for run in _runs(offsets, sources.shape[-1], up):
-        token, buffer = tokens[run.rows], saved.flatten(0, -2)[run.rows] if save else None
-        pre = run.matmul(inputs.index_select(0, token), ups, buffer)
-        if biases:
-            for owner, rows in zip(run.owners, pre.split_with_sizes(run.sizes), strict=True):
-                rows += biases(*owner)
-        out = run.matmul(activate(pre, activation), downs)
+def forward(a: Experts) -> tuple[Tensor, Tensor]:
+    """The layer's output, and the rows' pre-activations."""
+    x = a.x
+    y = x.new_zeros((*x.shape[:-1], a.down.shape[-2]), dtype=wide(x.dtype))
+    saved = x.new_empty((*a.sources.shape, a.up.shape[-2] if a.save else 0))
+    _, tokens, scales = _by_row(a.weights, a.sources)
+    inputs, ups, downs = x.flatten(0, -2), _matrices(a.up.mT), _matrices(a.down.mT)
+    up_biases, down_biases = _rows(a.up_bias), _rows(a.down_bias)
+    for run in _runs(a.offsets, a.sources.shape[-1], a.up):
+        token, buffer = tokens[run.rows], saved.flatten(0, -2)[run.rows] if a.save else None
+        pre = run.add_bias(run.matmul(inputs.index_select(0, token), ups, buffer), up_biases)
+        out = run.add_bias(run.matmul(activate(pre, a.activation), downs), down_biases)
         _add_rows(y, token, cast(out, y.dtype).mul_(scales[run.rows]))
     return cast(y, x.dtype), saved
 
 
-def backward(
-    dy: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    targets: Tensor,
-    sources: Tensor,
-    offsets: Tensor,
-    saved: Tensor,
-    activation: str,
-    keep: int,
-    needs: Sequence[bool],
-) -> list[Tensor]:
-    """The gradients that are needed, out of those of ``x, weights, up, bias, down``.
-
-    The last three are summed over all but the first ``keep`` batch axes.
-    """
-    own, dtype = up.ndim - 3, wide(x.dtype)
-    dx = x.new_zeros(x.shape, dtype=dtype) if needs[0] else None
-    d_weights = weights.new_zeros(weights.shape) if needs[1] else None
-    d_up, d_bias, d_down = (
-        accumulator(x, (*x.shape[:keep], *p.shape[own:]), summed=x.ndim - 2 > keep)
+def backward(b: Backward) -> list[Tensor]:
+    """The gradients that are needed. A weight's is summed over all but ``keep`` batch axes."""
+    a, x = b.of, b.of.x
+    own, dtype = a.up.ndim - 3, wide(x.dtype)
+    dx = x.new_zeros(x.shape, dtype=dtype) if b.needs[0] else None
+    d_weights = a.weights.new_zeros(a.weights.shape) if b.needs[1] else None
+    totals = [
+        accumulator(x, (*x.shape[: b.keep], *p.shape[own:]), summed=x.ndim - 2 > b.keep)
         if need and p is not None
         else None
-        for p, need in zip((up, bias, down), needs[2:], strict=True)
-    )
-    d_ups, d_biases, d_downs = (
-        None if total is None else _matrices(total[..., None] if total is d_bias else total)
-        for total in (d_up, d_bias, d_down)
-    )
-    assignments, tokens, scales = _by_row(weights, sources)
-    inputs, cotangents, pres = (tensor.flatten(0, -2) for tensor in (x, dy, saved))
-    ups, downs = _matrices(up), _matrices(down)
-    for run in _runs(offsets, sources.shape[-1], up):
+        for p, need in zip((a.up, a.up_bias, a.down, a.down_bias), b.needs[2:], strict=True)
+    ]
+    d_ups, d_downs = (None if total is None else _matrices(total) for total in totals[::2])
+    d_up_biases, d_down_biases = map(_rows, totals[1::2])
+    assignments, tokens, scales = _by_row(a.weights, a.sources)
+    inputs, cotangents, pres = (tensor.flatten(0, -2) for tensor in (x, b.d_y, b.pre))
+    ups, downs = _matrices(a.up), _matrices(a.down)
+    down_biases = None if a.down_bias is None else _matrices(cast(a.down_bias, dtype)[..., None])
+    for run in _runs(a.offsets, a.sources.shape[-1], a.up):
         token, scale, pre = tokens[run.rows], scales[run.rows], cast(pres[run.rows], dtype)
         d_out = cotangents.index_select(0, token)
         d_hidden = cast(run.matmul(d_out, downs), dtype)
-        hidden, d_pre = _through_activation(pre, d_hidden * scale, activation)
+        hidden, d_pre = _through_activation(pre, d_hidden * scale, a.activation)
         if d_weights is not None:
-            d_weights.view(-1).index_copy_(0, assignments[run.rows], d_hidden.mul_(hidden).sum(-1))
+            dots = d_hidden.mul_(hidden).sum(-1)
+            if down_biases:
+                dots += run.matmul(cast(d_out, dtype), down_biases)[:, 0]
+            d_weights.view(-1).index_copy_(0, assignments[run.rows], dots)
         if d_downs:
             run.add_outer(d_downs, d_out, cast(hidden.mul_(scale), x.dtype))
+        if d_down_biases:
+            run.add_outer(d_down_biases, scale, d_out)
         d_pre = cast(d_pre, x.dtype)
         if d_ups:
             run.add_outer(d_ups, d_pre, inputs.index_select(0, token))
-        if d_biases:
-            run.add_outer(d_biases, d_pre, x.new_ones(len(d_pre), 1))
+        if d_up_biases:
+            run.add_outer(d_up_biases, x.new_ones(len(d_pre), 1), d_pre)
         if dx is not None:
             _add_rows(dx, token, cast(run.matmul(d_pre, ups), dtype))
-    grads = dx, d_weights, d_up, d_bias, d_down
+    grads = dx, d_weights, *totals
     return [g if g is d_weights else cast(g, x.dtype) for g in grads if g is not None]
 
 
@@ -166,6 +170,10 @@ def _matrices(weight: Tensor) -> Matrices:
     """Looks up a group's matrix in ``weight [..., E, m, n]``."""
     own, unbound = weight.ndim - 3, cache(lambda index: weight[index].unbind())
     return lambda batch, expert: unbound(batch[:own])[expert]
+
+
+def _rows(bias: Tensor | None) -> Matrices | None:
+    return None if bias is None else _matrices(bias[..., None, :])
 
 
 def _by_row(weights: Tensor, sources: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.matmul import groups
 
 
 def gather(x: Tensor, scale: Tensor | None, targets: Tensor, sources: Tensor) -> Tensor:
@@ -39,19 +38,6 @@ def row_dot(x: Tensor, rows: Tensor, targets: Tensor, sources: Tensor) -> Tensor
     for k, target in enumerate(targets.unbind(-1)):
         dots[..., k] = (x * _take(rows, target)).sum(-1).where(target >= 0, 0)
     return dots
-
-
-def expert_sums(
-    x: Tensor, scale: Tensor, targets: Tensor, sources: Tensor, offsets: Tensor, keep: int
-) -> Tensor:
-    """The sum of each expert's rows of ``gather``, and over all but ``keep`` batch axes."""
-    shape = (*x.shape[:keep], offsets.shape[-1] - 1, x.shape[-1])
-    sums = x.new_zeros(shape, dtype=wide(x.dtype))
-    for batch, expert, span in groups(offsets):
-        assignments = sources[(*batch, span)].long()
-        tokens = x[batch].index_select(0, assignments // targets.shape[-1]).to(sums.dtype)
-        sums[(*batch[:keep], expert)].addmv_(tokens.T, scale[batch].take(assignments))
-    return sums.to(x.dtype)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Program:
     def cuda(
         self, kernel: Kernel, blocks: int, threads: int, *args: Any, shared_bytes: int = 0
     ) -> None:
-        """Launch CUDA C++. Integers are ``i64``, and a plain tuple is a struct of its members."""
+        """Launch CUDA C++. Numbers are ``i64`` or ``double``, and a plain tuple is a struct."""
         if blocks:
             self.launches.append(
                 Launch(kernel, blocks, args, {"threads": threads, "shared": shared_bytes})

@@ -52,6 +52,10 @@ def program(build: Build) -> Callable[..., Any]:
     return run
 
 
+def contiguous(*tensors: Any) -> list[Any]:
+    return [x if x is None else x.contiguous() for x in tensors]
+
+
 @cache
 def card(device: torch.device) -> Card:
     properties: Any = torch.cuda.get_device_properties(device)
@@ -147,6 +151,8 @@ class _Loaded:
                     self.params[i] = tensor_map.address
                 elif isinstance(value, Buffer):
                     self.pointers.append((word, value.slot))
+                elif isinstance(value, float):
+                    ctypes.c_double.from_buffer(self.words, 8 * word).value = value
                 else:
                     self.words[word] = value or 0
                 word += 1

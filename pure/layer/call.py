@@ -12,7 +12,6 @@ from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.ranks import Ranks
 from puremoe.pure.routers.capacity import Capacity
 from puremoe.pure.routers.dispatch import as_matrix
-from puremoe.pure.routers.routing import masked
 from puremoe.pure.sharding.mesh import Axis
 
 
@@ -20,9 +19,9 @@ class Call(NamedTuple):
     """One call of the layer, with one token axis.
 
     Attributes:
-        x: ``[T, D]``, zero where masked, and not yet rounded by autocast: the gate sees it so.
+        x: ``[T, D]``, not yet rounded by autocast: the gate sees it so. Masked rows may be NaN.
         mask: ``[T]``.
-        ranks: The layout, if the experts are on a mesh.
+        ranks: Where the experts are, if on a mesh.
     """
 
     check: Checker
@@ -57,8 +56,8 @@ def begin(
     if mask is not None:
         check.boolean("mask", mask, x.shape[:-1])
         check.same_device("mask", mask, "x", x)
-        mask = mask.reshape(mask.numel())
+        mask = mask if mask.ndim == 1 else mask.reshape(mask.numel())
     if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
         config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
     ranks = None if axis is None else Ranks(axis, config)
-    return Call(check, config, masked(as_matrix(x), mask), mask, ranks)
+    return Call(check, config, as_matrix(x), mask, ranks)

@@ -12,11 +12,9 @@ from puremoe.kernels.precision import FLOATS
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.across import Soft
 from puremoe.pure.routers.capacity import Capacity, as_capacity
 from puremoe.pure.routers.gates import Gate, LinearGate
-from puremoe.pure.routers.routing import Router
-from puremoe.pure.routers.top_k import TopK
+from puremoe.pure.routers.routing import Router, traits_of
 
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -68,7 +66,7 @@ class MoEConfig:
     dim: int
     hidden: int
     num_experts: int
-    router: Router | Soft
+    router: Router
     activation: str | Callable[[Tensor], Tensor] = "swiglu"
     capacity: Capacity | int | None = None
     _: KW_ONLY
@@ -98,15 +96,15 @@ class MoEConfig:
             as_capacity("MoEConfig", self.capacity)
         if self.shared_gate and not self.shared_hidden:
             raise check.fail("shared_gate is set, but shared_hidden is 0; give it a width")
-        if isinstance(self.router, TopK):
+        if not callable(self.router) or isinstance(self.router, type):
+            raise check.fail(f"router is {self.router!r}; pass a router, such as TopK(2)")
+        if traits_of(self.router).fused and hasattr(self.router, "check"):
             self.router.check(self.gate_outputs)
-        if isinstance(self.router, Soft):
+        if traits_of(self.router).slots:
             if self.capacity is not None or self.weighting != "after":
                 raise check.fail("Soft takes neither a capacity nor a weighting; leave them out")
             if self.null_experts or self.budget is not None:
                 raise check.fail("Soft takes neither null experts nor a budget; leave them out")
-        elif not callable(self.router) or isinstance(self.router, type):
-            raise check.fail(f"router is {self.router!r}; pass a router, such as TopK(2)")
 
     @property
     def parts(self) -> int:
@@ -117,8 +115,7 @@ class MoEConfig:
 
     @property
     def gate_outputs(self) -> int:
-        slots = self.router.slots if isinstance(self.router, Soft) else 1
-        return self.num_experts * slots + self.null_experts
+        return self.num_experts * (traits_of(self.router).slots or 1) + self.null_experts
 
 
 def expert_shapes(config: MoEConfig, count: int = 0, hidden: int = 0) -> Shapes:

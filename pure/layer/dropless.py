@@ -4,6 +4,8 @@ A token goes once to each rank that has any of its experts, together with its ch
 weights. That rank runs the whole fused layer on what it receives, and returns one row for each.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from puremoe.kernels.precision import cast, wide
-from puremoe.pure.layer.exchange import Experts, Peers
+from puremoe.pure.layer.exchange import Arrival, Peers
 from puremoe.pure.layer.statistics import count_choices
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
@@ -34,42 +36,46 @@ class _Chunk(NamedTuple):
     choices: Later
 
 
-def apply(
-    peers: Peers, run: Experts, x: Tensor, experts: Tensor, kept: Tensor, weights: Tensor
-) -> Tensor:
-    """The weighted sum of each token's kept ``experts``."""
-    group, chunks = peers.group, peers.layout.chunks
-    kept = group.same_length(kept, len(x))
-    # The ids ride with the weights, as floats, which saves a message. Zero means no choice.
-    weights = cast(weights, wide(x.dtype))
-    choices = torch.cat([weights, (experts + 1).where(kept, 0).to(weights.dtype)], -1)
-    lengths = [(len(x) + i) // chunks for i in range(chunks)]
+class Dropless:
+    """An ``Exchange`` whose messages are as long as the routing makes them."""
 
-    def cut(x: Tensor) -> tuple[Tensor, ...]:
-        return x.split(lengths) if chunks > 1 else (x,)
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
 
-    planned = [
-        _plan(peers, *pair) for pair in zip(cut(experts // peers.experts), cut(kept), strict=True)
-    ]
-    # [chunk, rows or assignments, sender, receiver]: the host waits for the device only here.
-    counts = group.stack(torch.stack([counts for _, counts in planned]))
-    tables = group.readable(counts).movedim(0, 2)
+    def dispatch(
+        self, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
+    ) -> Sequence[Callable[[], Arrival]]:
+        peers, group, chunks = self.peers, self.peers.group, self.peers.parallel.chunks
+        kept = group.same_length(plan.kept, len(x))
+        # The ids ride with the weights, as floats, which saves a message. Zero means no choice.
+        weights = cast(weights, wide(x.dtype))
+        choices = torch.cat([weights, (experts + 1).where(kept, 0).to(weights.dtype)], -1)
+        lengths = [(len(x) + i) // chunks for i in range(chunks)]
 
-    # All chunks set out at once. Each is computed as it arrives, and sent back behind the others.
-    sent = [
-        _send(peers, plan, *rest)
-        for (plan, _), *rest in zip(planned, tables, cut(x), cut(choices), strict=True)
-    ]
-    first = group.index() // peers.sharers * peers.experts
-    returns = [
-        peers.send_rows(_serve(peers, run, chunk, first), chunk.table.T, len(chunk.plan.sources))
-        for chunk in sent
-    ]
-    sums = [
-        combine_p(arrive(), None, chunk.plan.targets, chunk.plan.sources)
-        for arrive, chunk in zip(returns, sent, strict=True)
-    ]
-    return torch.cat(sums) if chunks > 1 else sums[0]
+        def cut(x: Tensor) -> tuple[Tensor, ...]:
+            return x.split(lengths) if chunks > 1 else (x,)
+
+        pairs = zip(cut(experts // peers.experts), cut(kept), strict=True)
+        planned = [_plan(peers, *pair) for pair in pairs]
+        # [chunk, rows or assignments, sender, receiver]: the host waits for the device only here.
+        counts = group.stack(torch.stack([counts for _, counts in planned]))
+        tables = group.readable(counts).movedim(0, 2)
+        self.sent = [
+            _send(peers, leaving, *rest)
+            for (leaving, _), *rest in zip(planned, tables, cut(x), cut(choices), strict=True)
+        ]
+        return [partial(_receive, peers, chunk) for chunk in self.sent]
+
+    def combine(self, results: Sequence[Later]) -> Tensor:
+        returns = [
+            self.peers.send_rows(result(), chunk.table.T, len(chunk.plan.sources))
+            for result, chunk in zip(results, self.sent, strict=True)
+        ]
+        sums = [
+            combine_p(arrive(), None, chunk.plan.targets, chunk.plan.sources)
+            for arrive, chunk in zip(returns, self.sent, strict=True)
+        ]
+        return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
 def _plan(peers: Peers, owners: Tensor, kept: Tensor) -> tuple[Plan, Tensor]:
@@ -99,11 +105,10 @@ def _send(peers: Peers, plan: Plan, tables: Tensor, x: Tensor, choices: Tensor) 
     return _Chunk(plan, table, room, send(x), send(choices))
 
 
-def _serve(peers: Peers, run: Experts, chunk: _Chunk, first: Tensor) -> Tensor:
-    """The layer on the rows that arrive, with only this rank's experts, from ``first`` on."""
+def _receive(peers: Peers, chunk: _Chunk) -> Arrival:
+    """The rows that arrive, with a plan for only this rank's experts."""
     weights, ids = chunk.choices().chunk(2, -1)
-    experts = ids.detach().long() - 1 - first
+    experts = ids.detach().long() - 1 - peers.group.index() // peers.sharers * peers.experts
     is_here = (experts >= 0) & (experts < peers.experts)
-    return run(
-        chunk.rows(), Plan(*sort_p(experts, is_here, peers.experts, chunk.assignments)), weights
-    )
+    plan = Plan(*sort_p(experts, is_here, peers.experts, chunk.assignments))
+    return Arrival(chunk.rows(), plan, weights)

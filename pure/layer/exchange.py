@@ -1,7 +1,7 @@
-"""The ranks that a token may be sent to."""
+"""How tokens travel to their experts' ranks and back: the interface, and the ranks."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,8 +11,25 @@ from puremoe.pure.sharding.collectives import start_exchange
 from puremoe.pure.sharding.mesh import Group, Later
 from puremoe.pure.sharding.ragged import start_ragged
 
-# This rank's experts: (rows [R, D], plan, weights [R, K]) -> each row's weighted sum [R, D].
-Experts = Callable[[Tensor, Plan, Tensor], Tensor]
+
+class Arrival(NamedTuple):
+    """A chunk of work for this rank's experts: rows ``[R, D]``, and their weights ``[R, K]``."""
+
+    rows: Tensor
+    plan: Plan
+    weights: Tensor
+
+
+class Exchange(Protocol):
+    """One round trip. All chunks set out at once, and each is computed while others travel."""
+
+    def dispatch(
+        self, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
+    ) -> Sequence[Callable[[], Arrival]]:
+        """Send the tokens off. Each function waits for one chunk."""
+
+    def combine(self, results: Sequence[Later]) -> Tensor:
+        """Send each chunk's result back as soon as it is there, and sum each token's."""
 
 
 class Peers(NamedTuple):
@@ -28,18 +45,16 @@ class Peers(NamedTuple):
     owners: int
     sharers: int
     experts: int
-    layout: Parallel
+    parallel: Parallel
 
     def to_sharers(self, x: Tensor) -> Tensor:
         """From a row for each owner to a row for each rank."""
         return x[:, None].expand(-1, self.sharers, *x.shape[1:]).flatten(0, 1)
 
     def send(self, pieces: Tensor) -> Later:
-        layout = self.layout
-        return start_exchange(self.group, pieces, layout.hierarchical, layout.chunks > 1)
+        how = self.parallel
+        return start_exchange(self.group, pieces, how.hierarchical, how.chunks > 1)
 
     def send_rows(self, rows: Tensor, table: Tensor, capacity: int) -> Later:
-        layout = self.layout
-        return start_ragged(
-            self.group, rows, table, capacity, layout.hierarchical, layout.chunks > 1
-        )
+        how = self.parallel
+        return start_ragged(self.group, rows, table, capacity, how.hierarchical, how.chunks > 1)

@@ -6,17 +6,17 @@ from torch import Tensor
 
 from puremoe.kernels.activations import activate
 from puremoe.kernels.precision import autocast, cast, wide
+from puremoe.kernels.reference.experts import Experts
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params, expert_shapes, shared_shapes
 from puremoe.pure.layer.parallel import Parallel
-from puremoe.pure.layer.route import needs_rows
-from puremoe.pure.ops.biases import token_biases_p
+from puremoe.pure.layer.route import needs_rows, plan_for
 from puremoe.pure.ops.experts import affine, experts_p
 from puremoe.pure.ops.linear import linear
 from puremoe.pure.ops.permute import combine_p, gather_p
-from puremoe.pure.routers.capacity import as_capacity, budget_rows, within_budget, within_capacity
-from puremoe.pure.routers.dispatch import Plan, as_matrix, sorted_plan, with_axes
+from puremoe.pure.routers.capacity import within_budget, within_capacity
+from puremoe.pure.routers.dispatch import Plan, as_matrix, with_axes
 from puremoe.pure.routers.routing import Routing, assignments, masked
 from puremoe.pure.sharding.mesh import Axis
 
@@ -72,19 +72,6 @@ def ready_experts(call: Call, params: Any, tokens: Tensor) -> Any:
     return call.ready("experts", params, shapes, tokens)
 
 
-def plan_for(config: MoEConfig, experts: Tensor, kept: Tensor, most: int | None = None) -> Plan:
-    """The plan for what a capacity and a budget have kept, in ``most`` rows or fewer."""
-    tokens, k = experts.shape
-    rows = tokens * k if most is None else min(tokens * k, most)
-    if config.capacity is not None:
-        capacity = as_capacity("moe", config.capacity)
-        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.gate_outputs, k)
-        rows = min(rows, config.num_experts * slots)
-    if config.budget is not None:
-        rows = min(rows, budget_rows(tokens, config.budget))
-    return sorted_plan(experts, kept, config.num_experts, rows)
-
-
 def weighted_sum(
     call: Call, params: Any, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
 ) -> Tensor:
@@ -107,11 +94,8 @@ def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoECo
 
 def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activation: str) -> Tensor:
     """The same for a named activation, with ``weights`` in at least float32."""
-    up, up_bias, down = params["up"], params.get("up_bias"), params["down"]
-    y, _ = experts_p(x, weights, up, up_bias, down, *plan, activation, False)
-    if "down_bias" not in params:
-        return y
-    return y + token_biases_p(params["down_bias"], weights, *plan)
+    matrices = params["up"], params.get("up_bias"), params["down"], params.get("down_bias")
+    return experts_p(Experts(x, weights, *matrices, *plan, activation))[0]
 
 
 def on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> Tensor:
@@ -125,7 +109,7 @@ def on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> Te
 
 
 def shared_experts(call: Call, params: Params, x: Tensor) -> Tensor:
-    config = call.config
+    config, x = call.config, masked(x, call.mask)
     params = call.ready("shared", params, shared_shapes(config), x)
     y = linear(_activate(linear(x, params["up"]), config), params["down"])
     return masked(y * linear(x, params["gate"]).sigmoid() if config.shared_gate else y, call.mask)

@@ -3,64 +3,67 @@
 No shape depends on the routing, so the host never waits for the device.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from puremoe.kernels.precision import cast, wide
 from puremoe.pure.layer.config import MoEConfig
-from puremoe.pure.layer.exchange import Experts, Peers
+from puremoe.pure.layer.exchange import Arrival, Peers
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.capacity import as_capacity
 from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.sharding.mesh import Later
 
 _FEW_SLOTS = 2**16  # Up to this, a fixed number is used as it is, and the hosts need no message.
 
 
-def apply(
-    peers: Peers,
-    run: Experts,
-    x: Tensor,
-    experts: Tensor,
-    plan: Plan,
-    weights: Tensor,
-    config: MoEConfig,
-) -> Tensor:
-    """The weighted sum of each token's ``experts``, of which ``plan`` says which are kept."""
-    chunks, (tokens, k) = peers.layout.chunks, experts.shape
-    capacity = as_capacity("moe", config.capacity or 0)
-    if capacity.slots is not None and capacity.slots <= _FEW_SLOTS and not capacity.group_size:
-        slots = capacity.slots
-    else:  # A rank with more tokens has more slots.
-        slots = capacity.groups(tokens) * capacity.fillable(tokens, config.gate_outputs, k)
-        slots = max(peers.group.lengths(slots))
-        plan = plan._replace(offsets=peers.group.same_length(plan.offsets, tokens))
-    if slots * config.num_experts >= 2**31:
-        raise ValueError(
-            f"moe: {config.num_experts} experts with {slots} slots pass 2^31 rows, all of which "
-            "would travel; lower the capacity, or use None"
-        )
-    width = -(-slots // chunks)
-    places = torch.arange(chunks * width, device=x.device).view(chunks, 1, width)
-    targets, sources = _in_slots(plan, experts, places)
+class Padded:
+    """An ``Exchange`` of buffers that have a fixed size."""
 
-    weights = cast(weights, wide(x.dtype))
-    before, after = (weights, None) if config.weighting == "before" else (None, weights)
-    rows = gather_p(x, before, targets, sources)
-    pieces = rows.unflatten(0, (chunks, peers.owners, peers.experts * width)).unbind()
-    filled = peers.send(peers.to_sharers(plan.sizes.view(peers.owners, peers.experts)))()
+    def __init__(self, peers: Peers, config: MoEConfig) -> None:
+        self.peers, self.config = peers, config
 
-    # All chunks set out at once. Each is computed as it arrives, and sent back behind the others.
-    arrivals = [peers.send(peers.to_sharers(piece)) for piece in pieces]
-    returns = [
-        peers.send(_serve(run, arrive(), place < filled[..., None]))
-        for arrive, place in zip(arrivals, places, strict=True)
-    ]
-    results = [_sum_shares(peers, arrive()) for arrive in returns]
-    rows = (torch.cat(results) if chunks > 1 else results[0]).flatten(0, 1)
-    return combine_p(
-        rows, after if after is None else cast(after, wide(rows.dtype)), targets, sources
-    )
+    def dispatch(
+        self, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
+    ) -> Sequence[Callable[[], Arrival]]:
+        peers, config = self.peers, self.config
+        chunks, (tokens, k) = peers.parallel.chunks, experts.shape
+        capacity = as_capacity("moe", config.capacity or 0)
+        if capacity.slots is not None and capacity.slots <= _FEW_SLOTS and not capacity.group_size:
+            slots = capacity.slots
+        else:  # A rank with more tokens has more slots.
+            slots = max(peers.group.lengths(capacity.in_all_groups(tokens, config.gate_outputs, k)))
+            plan = plan._replace(offsets=peers.group.same_length(plan.offsets, tokens))
+        if slots * config.num_experts >= 2**31:
+            raise ValueError(
+                f"moe: {config.num_experts} experts with {slots} slots pass 2^31 rows, all of "
+                "which would travel; lower the capacity, or use None"
+            )
+        width = -(-slots // chunks)
+        places = torch.arange(chunks * width, device=x.device).view(chunks, 1, width)
+        self.plan, self.piece = _in_slots(plan, experts, places), peers.experts * width
+
+        weights = cast(weights, wide(x.dtype))
+        before = weights if config.weighting == "before" else None
+        self.after = weights if before is None else None
+        pieces = gather_p(x, before, *self.plan).unflatten(0, (chunks, peers.owners, self.piece))
+        filled = peers.send(peers.to_sharers(plan.sizes.view(peers.owners, peers.experts)))()
+        return [
+            partial(_receive, peers.send(peers.to_sharers(piece)), place < filled[..., None])
+            for piece, place in zip(pieces.unbind(), places, strict=True)
+        ]
+
+    def combine(self, results: Sequence[Later]) -> Tensor:
+        peers, shape = self.peers, (self.peers.group.size, self.piece)
+        returns = [peers.send(result().unflatten(0, shape)) for result in results]
+        sums = [_sum_shares(peers, arrive()) for arrive in returns]
+        rows = (torch.cat(sums) if len(sums) > 1 else sums[0]).flatten(0, 1)
+        weights = None if self.after is None else cast(self.after, wide(rows.dtype))
+        return combine_p(rows, weights, *self.plan)
 
 
 def _in_slots(plan: Plan, experts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,13 +78,13 @@ def _in_slots(plan: Plan, experts: Tensor, places: Tensor) -> tuple[Tensor, Tens
     return targets.where(plan.kept, -1).int(), sources
 
 
-def _serve(run: Experts, pieces: Tensor, filled: Tensor) -> Tensor:
-    """This rank's experts on each sender's slots. Those not ``filled [n, experts, width]`` idle."""
-    count, rows = filled.shape[1], pieces.flatten(0, 1)
+def _receive(pieces: Later, filled: Tensor) -> Arrival:
+    """Each sender's slots. Those that are not ``filled [n, experts, width]`` get no row."""
+    count, rows = filled.shape[1], pieces().flatten(0, 1)
     experts = torch.arange(count, device=rows.device)[:, None].expand(filled.shape)
     plan = Plan(*sort_p(experts.reshape(-1, 1), filled.flatten()[:, None], count, len(rows)))
     ones = torch.ones((len(rows), 1), dtype=wide(rows.dtype), device=rows.device)
-    return run(rows, plan, ones).unflatten(0, pieces.shape[:2])
+    return Arrival(rows, plan, ones)
 
 
 def _sum_shares(peers: Peers, pieces: Tensor) -> Tensor:

@@ -79,20 +79,20 @@ def moe_specs(config: MoEConfig, axis: Axis | Parallel) -> Tree:
     """
     if not isinstance(config, MoEConfig):
         raise TypeError(f"moe_specs: config is a {type(config).__name__}, not a MoEConfig")
-    layout = as_parallel("moe_specs", axis)
-    check_splittable("moe_specs", config, layout)
-    experts: Tree = P(layout.experts)
+    parallel = as_parallel("moe_specs", axis)
+    check_splittable("moe_specs", config, parallel)
+    experts: Tree = P(parallel.experts)
     if config.expert_fn is None:
-        up = P(layout.experts, layout.hidden, parts={1: config.parts})
-        down = P(layout.experts, None, layout.hidden)
+        up = P(parallel.experts, parallel.hidden, parts={1: config.parts})
+        down = P(parallel.experts, None, parallel.hidden)
         every = {"up": up, "down": down, "up_bias": up, "down_bias": experts}
         experts = {name: every[name] for name in expert_shapes(config)}
     return {"router": P(), "experts": experts, **({"shared": P()} if config.shared_hidden else {})}
 
 
-def check_splittable(caller: str, config: MoEConfig, layout: Parallel) -> None:
-    if config.expert_fn is not None and layout.hidden:
+def check_splittable(caller: str, config: MoEConfig, parallel: Parallel) -> None:
+    if config.expert_fn is not None and parallel.hidden:
         raise ValueError(
-            f"{caller}: only expert_fn knows its hidden units, so axis {layout.hidden!r} cannot "
+            f"{caller}: only expert_fn knows its hidden units, so axis {parallel.hidden!r} cannot "
             "divide them. Leave hidden out."
         )

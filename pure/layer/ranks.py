@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from puremoe.pure import tree
-from puremoe.pure.layer import dropless, padded
 from puremoe.pure.layer.config import MoEConfig, Shapes, expert_shapes
-from puremoe.pure.layer.exchange import Peers
+from puremoe.pure.layer.dropless import Dropless
+from puremoe.pure.layer.exchange import Arrival, Exchange, Peers
+from puremoe.pure.layer.padded import Padded
 from puremoe.pure.layer.parallel import Parallel, as_parallel, check_splittable, names
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.routers.routing import Router, Routing, checked, each_field, masked
@@ -25,14 +27,17 @@ Apply = Callable[[Any, Tensor, Plan, Tensor, MoEConfig], Tensor]
 
 
 class Ranks:
-    """A layout, with the sizes that the running mesh gives it."""
+    """A ``Parallel``, with the sizes that the running mesh gives it."""
 
     def __init__(self, axis: Axis | Parallel, config: MoEConfig) -> None:
-        self.layout, self.config = as_parallel("moe", axis), config
-        check_splittable("moe", config, self.layout)
-        everyone = group_of("moe", self.layout.axes)
+        self.parallel, self.config = as_parallel("moe", axis), config
+        check_splittable("moe", config, self.parallel)
+        everyone = group_of("moe", self.parallel.axes)
         self.sizes = dict(zip(everyone.axes, everyone.sizes, strict=True))
-        self.experts, self.hidden = self._wide(self.layout.experts), self._wide(self.layout.hidden)
+        self.experts, self.hidden = (
+            self._wide(self.parallel.experts),
+            self._wide(self.parallel.hidden),
+        )
         for name, total, dim, axes in (
             ('params["experts"]', config.num_experts, 0, self.experts),
             ('params["experts"]["down"]', config.hidden, 2, self.hidden),
@@ -48,23 +53,23 @@ class Ranks:
 
     def everywhere(self, params: Tree) -> Tree:
         """Parameters that all ranks hold whole, past their ``pvary``."""
-        return _vary(params, self._wide(self.layout.axes))
+        return _vary(params, self._wide(self.parallel.axes))
 
     def own(self, experts: Any) -> Any:
         """This rank's experts, past a ``pvary`` along the axes that each is replicated along."""
         if self.hidden and "down_bias" in experts:
             experts = {**experts, "down_bias": _vary(experts["down_bias"], self.hidden)}
-        return _vary(experts, self._wide(self.layout.data))
+        return _vary(experts, self._wide(self.parallel.data))
 
     def with_all_tokens(self, router: Router) -> Router:
-        axes = self._wide(self.layout.axes)
+        axes = self._wide(self.parallel.axes)
         return across_ranks(router, group_of("moe", axes)) if axes else router
 
     def apply(
         self, apply: Apply, params: Any, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
     ) -> Tensor:
         """What ``apply`` would give for this rank's tokens, if it had all the experts."""
-        config, gather = self.config, names(self.layout.gather)
+        config, gather = self.config, names(self.parallel.gather)
         owners = tuple([axis for axis in self.experts if axis not in gather])
         sharers = tuple([axis for axis in self.hidden if axis not in gather])
         params = self._gathered(params, self.experts[len(owners) :], gather)
@@ -74,14 +79,16 @@ class Ranks:
             is_first = group_of("moe", sharers).index() == 0
             params = {**params, "down_bias": params["down_bias"].where(is_first, 0)}
 
-        def run(rows: Tensor, plan: Plan, weights: Tensor) -> Tensor:
-            return apply(params, rows, plan, weights, config)
+        def run(arrive: Callable[[], Arrival]) -> Tensor:
+            return apply(params, *arrive(), config)
 
         count, group = self._count(owners), group_of("moe", owners + sharers)
-        peers = Peers(group, count, self._count(sharers), config.num_experts // count, self.layout)
-        if config.capacity is None:
-            return dropless.apply(peers, run, x, experts, plan.kept, weights)
-        return padded.apply(peers, run, x, experts, plan, weights, config)
+        peers = Peers(
+            group, count, self._count(sharers), config.num_experts // count, self.parallel
+        )
+        exchange: Exchange = Dropless(peers) if config.capacity is None else Padded(peers, config)
+        arrivals = exchange.dispatch(x, experts, plan, weights)
+        return exchange.combine([partial(run, arrive) for arrive in arrivals])
 
     def _gathered(self, params: Any, experts: tuple[str, ...], gather: tuple[str, ...]) -> Any:
         if self.config.expert_fn is not None:

@@ -1,6 +1,5 @@
 """The layer's first half: which experts each token goes to."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,13 +11,10 @@ from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.renumbered import check_router
-from puremoe.pure.routers.across import Soft
-from puremoe.pure.routers.capacity import queue_slots, within_budget
-from puremoe.pure.routers.dispatch import with_axes
-from puremoe.pure.routers.fixed import Replay
-from puremoe.pure.routers.routing import Router, Routing, checked, each_field, traits_of
-from puremoe.pure.routers.top_k import TopK
-from puremoe.pure.severed import guarded, is_severing
+from puremoe.pure.routers.capacity import as_capacity, budget_rows, queue_slots, within_budget
+from puremoe.pure.routers.dispatch import Plan, shaped_like, sorted_plan
+from puremoe.pure.routers.gates import LinearGate
+from puremoe.pure.routers.routing import Router, Routing, checked, masked, traits_of
 from puremoe.pure.sharding.mesh import Axis
 
 _check = Checker("route")
@@ -44,41 +40,70 @@ def route(
     call = begin(_check, x, config, mask, axis)
     _check.entries("params", params, ["router"], exactly=False)
     chooser = config.router if router is None else router
-    if isinstance(chooser, Soft) or isinstance(config.router, Soft):
+    if traits_of(chooser).slots or traits_of(config.router).slots:
         raise _check.fail("Soft mixes tokens instead of choosing for them; call moe")
     gate = call.ranks.everywhere(params["router"]) if call.ranks else params["router"]
     check_router(params["router"], chooser)
-    return shaped_like(choose(call, gate, chooser, bias, key), x)
+    return shaped_like(choose(call, gate, chooser, bias, key, plans=False)[0], x)
 
 
 def choose(
-    call: Call, gate: Any, router: Router, bias: Tensor | None, key: Tensor | None
-) -> Routing:
-    """The router's choices, less what the capacity and the budget drop."""
-    config, mask, logits = call.config, call.mask, gate_logits(call, gate)
-    given = router
-    if isinstance(router, Replay):
-        router = partial(router, in_place_of=config.router)
-    if call.ranks and not traits_of(given).per_token:
-        router = call.ranks.with_all_tokens(router)
-    routing = router(logits, mask=mask, bias=bias, key=key)
-    if type(router) is not TopK:  # A user's router may have slipped, or ignored the mask.
-        routing = _completed(call, routing, logits)
-    if config.capacity is None and config.budget is None:
-        return routing
+    call: Call, gate: Any, router: Router, bias: Tensor | None, key: Tensor | None, *, plans: bool
+) -> tuple[Routing, Plan | None]:
+    """The router's choices, less what the capacity and the budget drop; and their plan."""
+    config, traits = call.config, traits_of(router)
+    is_local = traits.per_token or not call.ranks
+    takes_all = config.capacity is config.budget is None and not config.null_experts
+    if traits.fused and is_local:
+        x, weight = _operands(call, gate)
+        routing, plan = traits.fused(x, weight, call.mask, bias, key, plans=plans and takes_all)
+        if takes_all:
+            return routing, plan
+    else:
+        logits = gate_logits(call, gate)
+        router = router.in_place_of(config.router) if hasattr(router, "in_place_of") else router
+        router = call.ranks.with_all_tokens(router) if call.ranks and not is_local else router
+        routing = _completed(call, router(logits, mask=call.mask, bias=bias, key=key), logits)
 
-    kept = needs_rows(routing.experts, routing.kept, config)
-    nulls = routing.kept & ~kept if config.null_experts else None
+    wanted = kept = needs_rows(routing.experts, routing.kept, config)
     if config.capacity is not None:
         lottery = None if key is None else keys.fold_in(key, 0)
         kept = queue_slots(routing._replace(kept=kept), config.capacity, key=lottery) >= 0
     if config.budget is not None:
         kept = within_budget(kept, config.budget)
-    return routing._replace(kept=kept if nulls is None else kept | nulls)
+    most = traits.rows(*routing.logits.shape) if traits.rows and is_local else None
+    plan = plan_for(config, routing.experts, kept, most) if plans or most is not None else None
+    if plan and most is not None:  # The router may keep more than it said.
+        kept = plan.kept
+    if config.null_experts:
+        kept = kept | (routing.kept & ~wanted)
+    return routing._replace(kept=kept), plan
+
+
+def plan_for(config: MoEConfig, experts: Tensor, kept: Tensor, most: int | None = None) -> Plan:
+    """The plan for what a capacity and a budget have kept, in ``most`` rows or fewer."""
+    tokens, k = experts.shape
+    rows = tokens * k if most is None else min(tokens * k, most)
+    if config.capacity is not None:
+        slots = as_capacity("moe", config.capacity).in_all_groups(tokens, config.gate_outputs, k)
+        rows = min(rows, config.num_experts * slots)
+    if config.budget is not None:
+        rows = min(rows, budget_rows(tokens, config.budget))
+    return sorted_plan(experts, kept, config.num_experts, rows)
+
+
+def _operands(call: Call, gate: Any) -> tuple[Tensor, Tensor | None]:
+    """The tokens and the weight of a gate that is one product, and for any other its logits."""
+    config = call.config
+    if type(config.gate) is not LinearGate or config.gate.bias:
+        return gate_logits(call, gate), None
+    shapes = {"weight": (config.gate_outputs, config.dim)}
+    call.check.params('params["router"]', gate, shapes, call.x)
+    return call.x, gate["weight"]
 
 
 def gate_logits(call: Call, gate: Any) -> Tensor:
-    logits = call.config.gate(gate, call.x)
+    logits = call.config.gate(gate, masked(call.x, call.mask))
     call.check.floating("the gate's output", logits, (call.x.shape[0], call.config.gate_outputs))
     return cast(logits, wide(logits.dtype))
 
@@ -90,14 +115,8 @@ def needs_rows(experts: Tensor, kept: Tensor, config: MoEConfig) -> Tensor:
     return kept & ((experts < config.num_experts) | (experts >= config.gate_outputs))
 
 
-def shaped_like(routing: Routing, x: Tensor) -> Routing:
-    """``routing`` for the caller, with the token axes of ``x``."""
-    if x.ndim == 2 and not is_severing():
-        return routing
-    return each_field(lambda field: guarded(with_axes(field, x)), routing)
-
-
 def _completed(call: Call, routing: Routing, logits: Tensor) -> Routing:
+    """A router may have slipped, left fields out, or ignored the mask."""
     routing = checked(call.check.caller, routing, logits)
     call.check.tensor("routing.logits", routing.logits, logits.shape)
     if call.mask is None:

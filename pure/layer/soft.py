@@ -1,5 +1,6 @@
 """Soft MoE, whose experts work on weighted means of a sequence's tokens."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,13 +8,38 @@ from torch import Tensor
 
 from puremoe.kernels.dense import over_tokens
 from puremoe.kernels.precision import cast
+from puremoe.pure.checks import Checker
 from puremoe.pure.layer.call import Call
 from puremoe.pure.layer.experts import on_rows, weighted_sum
 from puremoe.pure.ops.linear import linear, matmul
 from puremoe.pure.ops.permute import sort_p
 from puremoe.pure.routers.dispatch import Plan
-from puremoe.pure.routers.routing import Routing, masked
-from puremoe.pure.routers.scoring import Scoring, best
+from puremoe.pure.routers.routing import RouterTraits, Routing, masked
+from puremoe.pure.routers.top_k import ranked
+
+
+@dataclass(frozen=True)
+class Soft:
+    """Soft MoE (Puigcerver et al., 2023): experts work on weighted means of a sequence's tokens.
+
+    It mixes tokens instead of choosing, so it works only as ``moe``'s router. The gate has one
+    output for each slot, and a sequence is the last token axis.
+
+    Args:
+        slots: Slots for each expert.
+    """
+
+    slots: int = 1
+
+    def __post_init__(self) -> None:
+        Checker("Soft").count("slots", self.slots)
+
+    @property
+    def traits(self) -> RouterTraits:
+        return RouterTraits(slots=self.slots)
+
+    def __call__(self, logits: Tensor, **options: Any) -> Routing:
+        raise TypeError("Soft: it mixes tokens instead of choosing for them; pass it to moe")
 
 
 def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tuple[Tensor, Routing]:
@@ -21,7 +47,7 @@ def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tupl
     config, mask = call.config, call.mask
     count, slots = config.num_experts, logits.shape[-1] // config.num_experts
     sequences = len(x) // max(length, 1)
-    logits = masked(logits, mask)
+    x, logits = masked(x, mask), masked(logits, mask)
     bids = logits if mask is None else logits.where(mask[:, None], torch.finfo(logits.dtype).min)
 
     def by_sequence(tokens: Tensor) -> Tensor:
@@ -40,6 +66,4 @@ def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tupl
     outputs = rows.unflatten(0, (count, sequences, slots)).transpose(0, 1).flatten(1, 2)
     y = linear(cast(by_sequence(logits.softmax(-1)), rows.dtype), outputs.mT).flatten(0, 1)
     pooled = logits.unflatten(-1, (count, slots)).logsumexp(-1)
-    return masked(y, mask), Scoring(normalize=False).route(
-        pooled, best("Soft", pooled, count), mask
-    )
+    return masked(y, mask), ranked("Soft", pooled, None, mask, None)

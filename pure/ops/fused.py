@@ -1,45 +1,33 @@
-"""Rules for a fused forward pass that has a fused backward pass.
+"""An operation whose forward and backward pass are one kernel call each.
 
-``torch.func`` runs every backward pass as if it were to be differentiated again, so the fused one
-is a primitive too. Its last argument says which gradients it returns. First derivatives then take
-one call each way, and only a derivative of the backward pass runs its unfused form.
+``torch.func`` runs every backward pass as if it were to be differentiated again, so that pass is a
+primitive too. First derivatives then take one call each way. Forward mode, and a derivative of the
+backward pass, run the unfused forms.
+
+Operands come as a named tuple, which the dispatcher sees field by field. Its first field may be
+another such tuple.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels import spent
+from puremoe.kernels import backend, spent
 from puremoe.pure import internals
-from puremoe.pure.primitive import Rule
+from puremoe.pure.primitive import Rule, fold_batch, primitive
 
+Forward = TypeVar("Forward", bound=tuple[Any, ...])
+Backward = TypeVar("Backward", bound=tuple[Any, ...])
+Results = Sequence[Tensor]
 
-def vjp_through(unfused: Rule, count: int) -> Rule:
-    """The vjp rule of a backward pass that is a function of its first ``count`` arguments.
-
-    Those that follow are residuals, which ``unfused`` must recompute if they have derivatives.
-    """
-
-    def vjp(needs: Sequence[bool], cotangents: Sequence[Tensor | None], *args: Any) -> list[Any]:
-        args, given = (*map(internals.without_ended, args),), iter(cotangents)
-        used = [was_computed and next(given) is not None for was_computed in args[-1]]
-        varied = [i for i in range(count) if needs[i]]
-
-        def backward(*values: Tensor) -> list[Tensor]:
-            replaced = dict(zip(varied, values, strict=True))
-            return unfused(*(replaced.get(i, arg) for i, arg in enumerate(args[:-1])), used)
-
-        _, pullback, *_ = torch.func.vjp(backward, *(args[i] for i in varied))
-        return spread(pullback([g for g in cotangents if g is not None]), needs[:count])
-
-    return vjp
+_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[bool]: "bool[]"}
 
 
 class LastUse:
-    """Lets a backward pass write over a residual, which lowers the peak of memory.
+    """Lets a backward pass write over its last residual, which lowers the peak of memory.
 
     Args:
         residual: As the forward rule received it, before its own level has recorded it.
@@ -67,7 +55,129 @@ class LastUse:
         return spent.offering(internals.unwrapped(residual) if self.is_sole else None)
 
 
-def spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
-    """``grads``, with ``None`` in the places of those that were not needed."""
-    remaining = iter(grads)
-    return [next(remaining) if need else None for need in needs]
+def fused(
+    name: str,
+    forward: type[Forward],
+    backward: type[Backward],
+    *,
+    results: int,
+    gradients: Sequence[str],
+    weights: Mapping[str, int],
+    fake: Callable[[Forward], Results],
+    unfused: Callable[[Forward], Results],
+    save: Callable[[Forward], tuple[Results, Backward, LastUse | None]],
+    unfused_backward: Callable[[Backward], list[Tensor]],
+) -> Callable[[Forward], Results]:
+    """Define the operation on the kernels ``forward`` and ``backward`` of the job ``name``.
+
+    Args:
+        forward: The operands, among which ``x`` has a token axis and then one more.
+        backward: Those, the cotangents ``d_...`` of the first results, the residuals, and last
+            ``keep`` and ``needs``. A weight's gradient keeps the first ``keep`` batch axes, and
+            ``needs`` says which of the ``gradients`` to return.
+        gradients: The operands that have one.
+        weights: Those that a batch may share, with the number of their axes.
+        save: Runs the operation, and gives the backward pass's operands with no cotangents yet.
+    """
+    names, back_names = [*_fields(forward)], [*_fields(backward)]
+    pack, pack_back = _packer(forward), _packer(backward)
+    varied, x_at = [names.index(x) for x in gradients], names.index("x")
+    ranks = {names.index(x): axes for x, axes in weights.items()}
+    cotangents = sum(x.startswith("d_") for x in back_names)
+    first_residual = len(names) + cotangents
+
+    def batch(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
+        folded, at = fold_batch(size, in_dims, args, ranks)
+        return op(*folded), at
+
+    def batch_backward(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
+        (*folded, keep, needs), at = fold_batch(size, in_dims, args, ranks)
+        return backward_op(*folded, keep + 1, needs), at
+
+    def fake_backward(*args: Any) -> list[Tensor]:
+        kept = args[x_at].shape[: args[-2]]
+        return [
+            args[i].new_empty((*kept, *args[i].shape[-ranks[i] :]) if i in ranks else args[i].shape)
+            for i, need in zip(varied, args[-1], strict=True)
+            if need
+        ]
+
+    def run_and_save(needs: Sequence[bool], *args: Any) -> tuple[Results, Sequence[Any]]:
+        out, saved, last_use = save(pack(args))
+        return out, (last_use, *_flat(saved)[:-1])
+
+    def vjp(needs: Sequence[bool], given: Sequence[Any], last_use: Any, *saved: Any) -> list[Any]:
+        wanted = [needs[i] for i in varied]
+        args = *saved[: len(names)], *given[:cotangents], *saved[first_residual:], wanted
+        if last_use is None:
+            found = backward_op(*args)
+        else:
+            with last_use.offer(saved[-2], given):
+                found = backward_op(*args)
+        return _spread(found, [i for i in varied if needs[i]], len(names))
+
+    def backward_unfused(*args: Any) -> list[Tensor]:
+        return unfused_backward(pack_back(args))
+
+    op = primitive(
+        f"{name}({_signature(forward)}) -> ({', '.join(['Tensor'] * results)})",
+        kernel=lambda *args: backend.load(name, args[x_at].device).forward(pack(args)),
+        fake=lambda *args: fake(pack(args)),
+        batch=batch,
+        forward=run_and_save,
+        vjp=vjp,
+        unfused=lambda *args: unfused(pack(args)),
+    )
+    backward_op = primitive(
+        f"{name}_backward({_signature(backward)}) -> Tensor[]",
+        kernel=lambda *args: backend.load(name, args[x_at].device).backward(pack_back(args)),
+        fake=fake_backward,
+        batch=batch_backward,
+        vjp=_vjp_through(backward_unfused),
+        unfused=backward_unfused,
+    )
+    return lambda operands: op(*_flat(operands))
+
+
+def _vjp_through(unfused: Rule) -> Rule:
+    """The vjp rule of a backward pass, whose last argument says which results it computes."""
+
+    def vjp(needs: Sequence[bool], cotangents: Sequence[Tensor | None], *args: Any) -> list[Any]:
+        args, given = (*map(internals.without_ended, args),), iter(cotangents)
+        used = [was_computed and next(given) is not None for was_computed in args[-1]]
+        varied = [i for i, need in enumerate(needs) if need]
+
+        def backward(*values: Tensor) -> list[Tensor]:
+            replaced = dict(zip(varied, values, strict=True))
+            return unfused(*(replaced.get(i, arg) for i, arg in enumerate(args[:-1])), used)
+
+        _, pullback, *_ = torch.func.vjp(backward, *(args[i] for i in varied))
+        return _spread(pullback([g for g in cotangents if g is not None]), varied, len(args))
+
+    return vjp
+
+
+def _spread(grads: Sequence[Tensor], places: Sequence[int], length: int) -> list[Any]:
+    return [*map(dict(zip(places, grads, strict=True)).get, range(length))]
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    (_, first), *others = own = [*kind.__annotations__.items()]
+    return {**_fields(first), **dict(others)} if hasattr(first, "_fields") else dict(own)
+
+
+def _signature(kind: Any) -> str:
+    return ", ".join(f"{_TYPES.get(t) or t.__name__} {name}" for name, t in _fields(kind).items())
+
+
+def _flat(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*_flat(operands[0]), *operands[1:]) if isinstance(operands[0], tuple) else operands
+
+
+def _packer(kind: Any) -> Callable[[Sequence[Any]], Any]:
+    """The inverse of ``_flat``."""
+    first, *others = kind.__annotations__.values()
+    if not hasattr(first, "_fields"):
+        return kind._make
+    pack_first, split = _packer(first), -len(others)
+    return lambda args: kind(pack_first(args[:split]), *args[split:])

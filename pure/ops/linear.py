@@ -10,7 +10,7 @@ from torch import Tensor
 
 from puremoe.kernels import dense
 from puremoe.kernels.precision import cast, is_autocasting, wide
-from puremoe.pure.primitive import Operation, batch_at, primitive
+from puremoe.pure.primitive import Operation, fold_batch, primitive
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -28,12 +28,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _linear_p(a, b.mT, a.dtype)
 
 
-def _batch(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-    x, weight, dtype = args
-    if in_dims[1] is None:
-        at = weight.ndim - 2
-        return _linear_p(batch_at(x, in_dims[0], size, at), weight, dtype), at
-    return _linear_p(batch_at(x, in_dims[0], size), batch_at(weight, in_dims[1], size), dtype), 0
+def _batch(
+    size: int, in_dims: Sequence[int | None], x: Tensor, weight: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, int]:
+    folded, at = fold_batch(size, in_dims, (x, weight, dtype), {1: 2})
+    return _linear_p(*folded), at
 
 
 def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:

@@ -5,8 +5,7 @@ vary, then those that share them. So a batch is only more groups for the same ke
 shared weights are never copied.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,33 +13,18 @@ from torch import Tensor
 from puremoe.kernels import backend
 from puremoe.kernels.precision import autocast
 from puremoe.pure import checks
-from puremoe.pure.primitive import Operation, batch_at, batch_in_front, multilinear, primitive
-
-
-def fold_batch(
-    size: int, in_dims: Sequence[Any], args: Sequence[Any], weights: Collection[int]
-) -> tuple[list[Any], int]:
-    """Give ``args`` a new batch axis, and say where it went.
-
-    ``weights`` are the positions of the experts' parameters, the first being ``[..., E, out, in]``.
-    """
-    shared = all(in_dims[i] is None for i in weights)
-    at = args[min(weights)].ndim - 3 if shared else 0
-    folded = [
-        x if shared and i in weights else batch_at(x, dim, size, at)
-        for i, (x, dim) in enumerate(zip(args, in_dims, strict=True))
-    ]
-    return folded, at
+from puremoe.pure.primitive import Operation, batch_in_front, fold_batch, multilinear, primitive
 
 
 def _batch_matmul(size: int, in_dims: Sequence[int | None], *args: Tensor) -> tuple[Tensor, int]:
-    folded, at = fold_batch(size, in_dims, args, weights=(1,))
+    folded, at = fold_batch(size, in_dims, args, {1: 3})
     return matmul_p(*folded), at
 
 
-def _batch_outer(size: int, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-    a, b, offsets, keep = (batch_at(x, dim, size) for x, dim in zip(args, in_dims, strict=True))
-    return outer_p(a, b, offsets, keep + 1), 0
+def _batch_outer(
+    size: int, dims: Sequence[int | None], a: Tensor, b: Tensor, offsets: Tensor, keep: int
+) -> tuple[Tensor, int]:
+    return outer_p(*fold_batch(size, dims[:3], (a, b, offsets), {})[0], keep + 1), 0
 
 
 def _fake_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
@@ -72,7 +56,7 @@ outer_p: Operation = multilinear(
 
 _offsets_p: Operation = primitive(
     "offsets(Tensor sizes, SymInt rows) -> Tensor",
-    kernel=lambda sizes, rows: backend.load("routing", sizes.device).offsets(sizes, rows),
+    kernel=lambda sizes, rows: backend.load("sort", sizes.device).offsets(sizes, rows),
     fake=lambda s, _: s.new_empty((*s.shape[:-1], s.shape[-1] + 1), dtype=torch.int32),
     batch=batch_in_front(lambda: _offsets_p),
 )

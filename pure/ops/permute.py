@@ -64,7 +64,7 @@ def _fake(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[A
 # Returns the three fields of a ``Plan``. Rows go by expert, then by choice, then by token.
 sort_p: Operation = primitive(
     "sort(Tensor experts, Tensor kept, int num_experts, SymInt rows) -> (Tensor, Tensor, Tensor)",
-    kernel=lambda experts, *args: backend.load("routing", experts.device).sort(experts, *args),
+    kernel=lambda experts, *args: backend.load("sort", experts.device).sort(experts, *args),
     fake=_fake,
     batch=batch_in_front(lambda: sort_p),
 )

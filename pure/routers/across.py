@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from puremoe.pure.checks import Checker
+from puremoe.pure.routers.dispatch import as_matrix
 from puremoe.pure.routers.routing import Declared, RouterTraits, Routing
-from puremoe.pure.routers.scoring import Scoring, best, prepare
+from puremoe.pure.routers.scoring import Scoring, best, check_bias, check_k, prepare
+from puremoe.pure.routers.top_k import ranked
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class ExpertChoice(Declared):
     """
 
     factor: float = 2.0
+
+    normalize = False  # For ``Replay``.
 
     def __post_init__(self) -> None:
         Checker("ExpertChoice").amount("factor", self.factor)
@@ -43,12 +47,11 @@ class ExpertChoice(Declared):
         bias: Tensor | None = None,
         key: Tensor | None = None,
     ) -> Routing:
-        logits = prepare("ExpertChoice", logits, mask, bias)
-        tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
-        experts = best("ExpertChoice", logits, count)
-        routing = Scoring(normalize=False).route(logits, experts, mask)
-        taken = _places(routing.probs, routing.mask) < self.slots(tokens, count)
-        kept = routing.kept & taken.gather(-1, experts)
+        routing = ranked("ExpertChoice", logits, None, mask, None)
+        check_bias("ExpertChoice", bias, logits.shape[-1], logits)
+        slots = self.slots(routing.mask.numel(), logits.shape[-1])
+        taken = _taken(routing.probs, routing.mask, slots, slots)
+        kept = routing.kept & taken.gather(-1, routing.experts)
         return routing._replace(kept=kept, chosen=kept)
 
 
@@ -85,30 +88,41 @@ class TokenRounding(Declared):
         bias: Tensor | None = None,
         key: Tensor | None = None,
     ) -> Routing:
-        logits, scoring = prepare("TokenRounding", logits, mask, bias), Scoring(normalize=False)
-        tokens, count = math.prod(logits.shape[:-1]), logits.shape[-1]
+        routing = ranked("TokenRounding", logits, None, mask, bias)
+        check_k("TokenRounding", self.k, logits.shape[-1])
+        experts, logits = routing.experts, routing.logits
+        tokens, count = routing.mask.numel(), logits.shape[-1]
         if 0 < tokens < max(self.tile, self.tile * count / (2 * self.k)):
             raise ValueError(
                 f"TokenRounding: with {tokens} tokens and {count} experts, an even load rounds to "
                 f"no tile of {self.tile}, so the output would be zero; lower tile, or use TopK"
             )
-        experts = best("TokenRounding", scoring.ranks(logits, bias), max(count, self.k))
-        routing = scoring.route(logits, experts, mask)
         wants = (experts.argsort(-1) < self.k) & routing.mask[..., None]
         loads = wants.reshape(tokens, count).sum(0)
         most = routing.mask.sum() // self.tile * self.tile
         loads = ((loads + (self.tile - 1) // 2) // self.tile * self.tile).minimum(most)
-        taken = _places(routing.probs + 2 * wants, routing.mask) < loads
-        kept = taken.gather(-1, experts)
+        kept = _taken(routing.probs + 2 * wants, routing.mask, loads, tokens).gather(-1, experts)
         bids = logits.gather(-1, experts).where(kept, torch.finfo(logits.dtype).min)
         return routing._replace(weights=bids.softmax(-1).where(kept, 0), kept=kept, chosen=kept)
 
 
-def _places(bids: Tensor, mask: Tensor) -> Tensor:
-    """Each token's place among all tokens' ``bids [T, E]`` for an expert. Masked ones come last."""
-    flat = bids.detach().nan_to_num(-1).where(mask[..., None], -2)
-    flat = flat.reshape(mask.numel(), bids.shape[-1])
-    return flat.argsort(dim=0, descending=True, stable=True).argsort(0).reshape(bids.shape)
+def _taken(bids: Tensor, mask: Tensor, loads: Tensor | int, most: int) -> Tensor:
+    """Which ``bids [T, E]`` are among an expert's ``loads`` highest, which are at most ``most``.
+
+    Ties go to the earlier token, and masked tokens come last.
+    """
+    if most == 0:
+        return torch.zeros_like(bids, dtype=torch.bool)
+    flat = as_matrix(bids.detach().nan_to_num(-1).where(mask[..., None], -2)).T.contiguous()
+    highest = flat.topk(most).values
+    if isinstance(loads, Tensor):
+        loads = loads[:, None]
+        lowest = highest.gather(1, (loads - 1).clamp(min=0))
+    else:
+        lowest = highest[:, -1:]
+    ties, room = flat == lowest, loads - (highest > lowest).sum(1, keepdim=True)
+    taken = (flat > lowest) | (ties & (ties.cumsum(1, dtype=torch.int32) <= room))
+    return taken.T.reshape(bids.shape)
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,20 +168,3 @@ class Sinkhorn(Scoring):
             shift = shift - loads.nan_to_num(0, 0, 0)
         ranks = self.ranks(logits.detach() + shift, bias)
         return self.route(logits, best("Sinkhorn", ranks, self.k), mask)
-
-
-@dataclass(frozen=True)
-class Soft:
-    """Soft MoE (Puigcerver et al., 2023): experts work on weighted means of a sequence's tokens.
-
-    It mixes tokens instead of choosing, so it works only as ``moe``'s router. The gate has one
-    output for each slot, and a sequence is the last token axis.
-
-    Args:
-        slots: Slots for each expert.
-    """
-
-    slots: int = 1
-
-    def __post_init__(self) -> None:
-        Checker("Soft").count("slots", self.slots)

@@ -92,6 +92,9 @@ class Capacity:
             slots = self._rounded(min(self.factor, num_experts), tokens, num_experts, k)
         return min(slots, tokens * k)
 
+    def in_all_groups(self, tokens: int, num_experts: int, k: int) -> int:
+        return self.groups(tokens) * self.fillable(tokens, num_experts, k)
+
     def groups(self, tokens: int) -> int:
         if self.group_size and tokens % self.group_size:
             raise ValueError(

@@ -10,7 +10,8 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.pure.checks import Checker
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.capacity import Capacity, as_capacity, queue_slots, within_capacity
-from puremoe.pure.routers.routing import Routing, assignments, checked
+from puremoe.pure.routers.routing import Routing, assignments, checked, each_field
+from puremoe.pure.severed import guarded, is_severing
 
 
 class Plan(NamedTuple):
@@ -72,17 +73,20 @@ def plan(
             kept = within_capacity(as_matrix(experts), as_matrix(kept), capacity, count)
         else:
             kept = queue_slots(routing, capacity, key=key) >= 0
-        rows = min(rows, capacity.groups(tokens) * count * capacity.fillable(tokens, count, k))
+        rows = min(rows, count * capacity.in_all_groups(tokens, count, k))
     found = sorted_plan(as_matrix(experts), as_matrix(kept), count, rows)
     return found._replace(targets=with_axes(found.targets, experts))
 
 
 def sorted_plan(experts: Tensor, kept: Tensor, count: int, rows: int) -> Plan:
     """The plan for ``experts [T, K]`` among ``count``. What exceeds the ``rows`` is dropped."""
-    tokens, k = experts.shape
+    check_size(*experts.shape)
+    return Plan(*sort_p(experts, kept, count, rows))
+
+
+def check_size(tokens: int, k: int) -> None:
     if tokens * k >= 2**31:
         raise ValueError(f"plan: {tokens} tokens with {k} choices pass 2^31; split the batch")
-    return Plan(*sort_p(experts, kept, count, rows))
 
 
 def dispatch(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
@@ -128,6 +132,13 @@ def as_matrix(x: Tensor) -> Tensor:
 def with_axes(x: Tensor, like: Tensor) -> Tensor:
     """Undo ``as_matrix(like)`` on ``x``."""
     return x if like.ndim == 2 else x.reshape((*like.shape[:-1], *x.shape[1:]))
+
+
+def shaped_like(routing: Routing, x: Tensor) -> Routing:
+    """``routing`` for the caller, with the token axes of ``x``."""
+    if x.ndim == 2 and not is_severing():
+        return routing
+    return each_field(lambda field: guarded(with_axes(field, x)), routing)
 
 
 def _scale(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ from puremoe.pure import keys
 from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.across import ExpertChoice
-from puremoe.pure.routers.routing import Declared, RouterTraits, Routing, assignments
+from puremoe.pure.routers.routing import Declared, Router, RouterTraits, Routing, assignments
 from puremoe.pure.routers.scoring import SCORES, Scoring, best, prepare
 
 
@@ -87,6 +87,10 @@ class Replay(Declared):
         if self.score is not None:
             Checker("Replay").one_of("score", self.score, SCORES)
 
+    def in_place_of(self, router: Router) -> Router:
+        """What the layer calls, when its config has ``router``."""
+        return partial(self, replaced=router)
+
     def __call__(
         self,
         logits: Tensor,
@@ -94,7 +98,7 @@ class Replay(Declared):
         mask: Tensor | None = None,
         bias: Tensor | None = None,
         key: Tensor | None = None,
-        in_place_of: Any = None,
+        replaced: Any = None,
     ) -> Routing:
         logits, count = prepare("Replay", logits, mask, bias), logits.shape[-1]
         recorded = self.recorded
@@ -106,7 +110,7 @@ class Replay(Declared):
         given: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
-        scoring = replace(_scoring_of(in_place_of), **given)
+        scoring = replace(_scoring_of(replaced), **given)
         routing = scoring.route(logits, known, mask)
         if not isinstance(recorded, Routing):
             return routing._replace(experts=experts)
@@ -126,9 +130,9 @@ _OTHER_SCORING = (
 
 def _scoring_of(router: Any) -> Scoring:
     router = getattr(router, "router", router)  # A loaded block's is wrapped with its bias.
-    if isinstance(router, Scoring):
-        return Scoring(score=router.score, normalize=router.normalize, scale=router.scale)
-    return Scoring(normalize=False if isinstance(router, ExpertChoice) else None)
+    names = [name for name in ("score", "normalize", "scale") if hasattr(router, name)]
+    is_scoring = getattr(router, "score", "softmax") in SCORES
+    return Scoring(**{name: getattr(router, name) for name in names if is_scoring})
 
 
 def _explains(scoring: Scoring, recorded: Routing, kept: Tensor) -> Tensor:

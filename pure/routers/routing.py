@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.route import masked
 from puremoe.pure.checks import Checker
 
 
@@ -67,11 +68,17 @@ class RouterTraits(NamedTuple):
         symmetric: It treats all experts alike, whatever their numbers, as ``move_experts`` needs.
         rows: ``(tokens, num_experts)`` gives the most choices that it keeps, which bounds the
             layer's memory on one device. Any beyond are dropped.
+        slots: It makes no choices. Each expert instead works on so many weighted means of a
+            sequence's tokens, as with ``Soft``.
+        fused: A form of the router that also does a linear gate's product and the plan, as
+            ``TopK.fused`` does.
     """
 
     per_token: bool = False
     symmetric: bool = False
     rows: Callable[[int, int], int] | None = None
+    slots: int = 0
+    fused: Callable[..., tuple[Routing, Any]] | None = None
 
 
 _NOTHING = RouterTraits()
@@ -141,11 +148,6 @@ def _summary(routing: Routing) -> str:
         lost = {"choices dropped": routing.chosen & ~routing.kept & real, "tokens masked": ~real}
         facts += [f"{what}: {int(which.sum())}" for what, which in lost.items() if which.any()]
     return f"<Routing: {', '.join(facts)}>"
-
-
-def masked(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Zero the masked tokens' rows. Multiplying would not do: padding may hold NaN."""
-    return x if mask is None else x.where(mask[..., None], 0)
 
 
 def each_field(f: Callable[[Tensor], Tensor], routing: Routing) -> Routing:

@@ -4,35 +4,37 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.route import Rule, scores_of, weigh
 from puremoe.pure.checks import Checker
-from puremoe.pure.primitive import Operation, batch_in_front, primitive
+from puremoe.pure.ops.route import top_k_p
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.routing import Declared, Routing, each_field, masked
 from puremoe.pure.severed import guarded, is_severing
 
 SCORES = "softmax", "softmax_after", "sigmoid"
 
-_top_k_p: Operation = primitive(
-    "top_k(Tensor scores, int k) -> Tensor",
-    kernel=lambda scores, k: backend.load("routing", scores.device).top_k(scores, k),
-    fake=lambda scores, k: scores.new_empty((*scores.shape[:-1], k), dtype=torch.int64),
-    batch=batch_in_front(lambda: _top_k_p),
-)
-
 
 def best(caller: str, scores: Tensor, k: int) -> Tensor:
     """``k`` distinct indices, best first. Ties go to the lowest, and NaN ranks as -inf."""
-    if k > scores.shape[-1]:
-        raise ValueError(f"{caller}: k is {k}, but there are {scores.shape[-1]} experts; lower k")
-    return _top_k_p(scores, k)
+    check_k(caller, k, scores.shape[-1])
+    return top_k_p(scores, k)
+
+
+def check_k(caller: str, k: int, count: int) -> None:
+    if k > count:
+        raise ValueError(f"{caller}: k is {k}, but there are {count} experts; lower k")
 
 
 def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
     """The logits in at least float32, and zero for masked tokens."""
+    check_logits(caller, logits, mask)
+    check_bias(caller, bias, logits.shape[-1], logits)
+    return masked(cast(logits, wide(logits.dtype)), mask)
+
+
+def check_logits(caller: str, logits: Tensor, mask: Tensor | None) -> None:
     check = Checker(caller)
     check.floating("logits", logits)
     if logits.ndim == 0:
@@ -40,15 +42,19 @@ def prepare(caller: str, logits: Tensor, mask: Tensor | None, bias: Tensor | Non
     if mask is not None:
         check.boolean("mask", mask, logits.shape[:-1])
         check.same_device("mask", mask, "logits", logits)
-    if bias is not None:
-        check.floating("bias", bias, logits.shape[-1:])
-        check.same_device("bias", bias, "logits", logits)
-        if bias.itemsize < 4:
-            raise check.fail(
-                f"bias is {bias.dtype}, whose rounding changes which experts are chosen; keep it "
-                "in float32. Under fully_shard, set cast_forward_inputs=False in the policy."
-            )
-    return masked(cast(logits, wide(logits.dtype)), mask)
+
+
+def check_bias(caller: str, bias: Tensor | None, count: int, beside: Tensor) -> None:
+    if bias is None:
+        return
+    check = Checker(caller)
+    check.floating("bias", bias, (count,))
+    check.same_device("bias", bias, "logits", beside)
+    if bias.itemsize < 4:
+        raise check.fail(
+            f"bias is {bias.dtype}, whose rounding changes which experts are chosen; keep it "
+            "in float32. Under fully_shard, set cast_forward_inputs=False in the policy."
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -70,39 +76,31 @@ class Scoring(Declared):
 
     def scores(self, logits: Tensor) -> Tensor:
         """What a balancing bias is added to."""
-        if self.score == "softmax_after":
-            return logits
-        return logits.sigmoid() if self.score == "sigmoid" else logits.softmax(-1)
+        return scores_of(logits, self.score)
 
     def ranks(self, logits: Tensor, bias: Tensor | None) -> Tensor:
         """What experts are chosen by. Logits have the scores' order, and saturate into no ties."""
         return logits if bias is None else self.scores(logits.detach()) + bias
 
-    def rescales(self, k: int) -> bool:
-        """Whether the ``k`` weights are made to sum to 1."""
-        return self.score == "softmax_after" or (
-            k > 1 if self.normalize is None else bool(self.normalize)
-        )
+    def rule(self, k: int) -> Rule:
+        """The options as a kernel takes them. A scale that is a tensor is left to ``scaled``."""
+        rescales = k > 1 if self.normalize is None else bool(self.normalize)
+        scale = 1.0 if isinstance(self.scale, Tensor) else float(self.scale)
+        return Rule(k, self.score, rescales or self.score == "softmax_after", scale)
+
+    def scaled(self, weights: Tensor, mask: Tensor | None) -> Tensor:
+        return masked(weights * self.scale, mask) if isinstance(self.scale, Tensor) else weights
 
     def route(self, logits: Tensor, experts: Tensor, mask: Tensor | None) -> Routing:
         """Weigh the chosen experts."""
-        # In logarithms, rescaling is a softmax, which neither divides by zero nor underflows.
-        # torch's own logsigmoid fails under nested vmaps on a GPU.
-        logs = -F.softplus(-logits, threshold=40) if self.score == "sigmoid" else logits
-        probs = logs.softmax(-1)
-        if self.rescales(experts.shape[-1]):
-            weights = logs.gather(-1, experts).softmax(-1)
-        elif self.score == "sigmoid":
-            weights = logits.gather(-1, experts).sigmoid()
-        else:
-            weights = probs.gather(-1, experts)
-        if isinstance(self.scale, Tensor) or self.scale != 1:
-            weights = weights * self.scale
+        probs, weights = weigh(self.rule(experts.shape[-1]), logits, experts, mask)
         if mask is None:
             real = torch.ones(experts.shape[:-1], dtype=torch.bool, device=experts.device)
         else:
             real = mask.clone()
         chosen = real[..., None].expand(experts.shape)
         kept = chosen.clone()  # A router built on this one may drop choices in place.
-        routing = Routing(experts, masked(weights, mask), kept, logits, probs, real, logits, chosen)
+        routing = Routing(
+            experts, self.scaled(weights, mask), kept, logits, probs, real, logits, chosen
+        )
         return each_field(guarded, routing) if is_severing() else routing

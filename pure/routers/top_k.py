@@ -1,15 +1,18 @@
 """Each token chooses its best experts."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
-import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.route import Route, Rule
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
+from puremoe.pure.ops.linear import wide_linear
+from puremoe.pure.ops.route import route_p
+from puremoe.pure.routers.dispatch import Plan, as_matrix, check_size, shaped_like
 from puremoe.pure.routers.routing import RouterTraits, Routing, masked
-from puremoe.pure.routers.scoring import Scoring, best, prepare
+from puremoe.pure.routers.scoring import Scoring, check_bias, check_k, check_logits
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,13 +66,12 @@ class TopK(Scoring):
     @property
     def traits(self) -> RouterTraits:
         # A token's noise depends on its place in the batch.
-        return RouterTraits(per_token=not (self.noise or self.jitter), symmetric=not self.groups)
+        return RouterTraits(not (self.noise or self.jitter), not self.groups, fused=self.fused)
 
     def check(self, num_experts: int) -> None:
         """Raise if these settings are impossible with so many experts."""
         fail = Checker("TopK").fail
-        if self.k > num_experts:
-            raise fail(f"k is {self.k}, but there are {num_experts} experts; lower k")
+        check_k("TopK", self.k, num_experts)
         if self.groups is None or self.keep_groups is None:
             return
         if num_experts % self.groups:
@@ -80,10 +82,6 @@ class TopK(Scoring):
                 f"{self.keep_groups * num_experts // self.groups} experts, fewer than k={self.k}"
             )
 
-    def is_plain_softmax(self) -> bool:
-        extras = self.groups or self.noise or self.jitter or isinstance(self.scale, Tensor)
-        return not extras and self.scale == 1 and self.score != "sigmoid"
-
     def __call__(
         self,
         logits: Tensor,
@@ -92,16 +90,40 @@ class TopK(Scoring):
         bias: Tensor | None = None,
         key: Tensor | None = None,
     ) -> Routing:
-        clean = logits = prepare("TopK", logits, mask, bias)
-        self.check(logits.shape[-1])
+        check_logits("TopK", logits, mask)
+        flat = as_matrix(cast(logits, wide(logits.dtype)))
+        real = None if mask is None else mask.reshape(len(flat))
+        return shaped_like(self.fused(flat, None, real, bias, key, plans=False)[0], logits)
+
+    def fused(
+        self,
+        x: Tensor,
+        gate: Tensor | None,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        key: Tensor | None,
+        *,
+        plans: bool,
+    ) -> tuple[Routing, Plan | None]:
+        """Route the logits ``x @ gate.T``, or with no gate ``x [T, E]``, in one primitive."""
+        count = x.shape[-1] if gate is None else gate.shape[0]
+        self.check(count)
+        check_bias("TopK", bias, count, x)
+        check_size(x.shape[0], self.k)
+        clean = None
         if self.noise or self.jitter:
-            logits = masked(self._perturbed(logits, key), mask)
-        ranks = self.ranks(logits, bias)
-        if self.groups and self.keep_groups:
-            ranks = self.scores(logits.detach()) if bias is None else ranks  # A group sums scores.
-            ranks = self._within_best_groups(ranks, self.groups, self.keep_groups)
-        routing = self.route(logits, best("TopK", ranks, self.k), mask)
-        return routing if logits is clean else routing._replace(clean_logits=clean)
+            clean = masked(x if gate is None else wide_linear(masked(x, mask), gate), mask)
+            x, gate = self._perturbed(clean, key), None
+        if bias is not None:
+            bias = cast(bias.detach(), wide(x.dtype, x.dtype if gate is None else gate.dtype))
+        groups = self.groups or 0, self.keep_groups or 0, self.group_best
+        rule = Rule(*self.rule(self.k)[:4], *groups, plans)
+        logits, probs, weights, experts, kept, chosen, real, *plan = route_p(
+            Route(rule, x, gate, mask, bias)
+        )
+        weights, clean = self.scaled(weights, mask), logits if clean is None else clean
+        routing = Routing(experts, weights, kept, logits, probs, real, clean, chosen)
+        return routing, Plan(*plan) if plans else None
 
     def _perturbed(self, logits: Tensor, key: Tensor | None) -> Tensor:
         if key is None:
@@ -120,9 +142,12 @@ class TopK(Scoring):
             )
         return logits
 
-    def _within_best_groups(self, ranks: Tensor, groups: int, keep: int) -> Tensor:
-        grouped = ranks.unflatten(-1, (groups, ranks.shape[-1] // groups))
-        leaders = best("TopK", grouped, min(self.group_best, grouped.shape[-1]))
-        winners = best("TopK", grouped.gather(-1, leaders).sum(-1), keep)
-        is_open = (winners[..., None] == torch.arange(groups, device=ranks.device)).any(-2)
-        return grouped.where(is_open[..., None], -math.inf).flatten(-2)
+
+def ranked(
+    caller: str, logits: Tensor, k: int | None, mask: Tensor | None, bias: Tensor | None
+) -> Routing:
+    """Each token's ``k`` best experts, or all, weighed by their probabilities."""
+    check_logits(caller, logits, mask)
+    check_bias(caller, bias, count := logits.shape[-1], logits)
+    check_k(caller, k or count, count)
+    return TopK(k or int(count), normalize=False)(logits, mask=mask, bias=bias)

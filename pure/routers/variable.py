@@ -10,7 +10,7 @@ from torch import Tensor
 
 from puremoe.pure.checks import Checker
 from puremoe.pure.routers.routing import Declared, RouterTraits, Routing
-from puremoe.pure.routers.scoring import Scoring, best, prepare
+from puremoe.pure.routers.top_k import ranked
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,8 @@ class ReLU(Declared):
     ) -> Routing:
         if bias is not None:
             raise ValueError("ReLU: its choices are its weights, so no bias can steer them alone")
-        logits = prepare("ReLU", logits, mask, bias)
-        experts = best("ReLU", logits, self.max_k or logits.shape[-1])
-        routing = Scoring(normalize=False).route(logits, experts, mask)
-        weights = logits.gather(-1, experts).relu()
+        routing = ranked("ReLU", logits, self.max_k, mask, None)
+        weights = routing.logits.gather(-1, routing.experts).relu()
         kept = routing.kept & (weights != 0)  # NaN is kept, and so shows in the output.
         return routing._replace(weights=weights, kept=kept, chosen=kept)
 
@@ -87,9 +85,7 @@ class TopP(Declared):
         bias: Tensor | None = None,
         key: Tensor | None = None,
     ) -> Routing:
-        logits, scoring = prepare("TopP", logits, mask, bias), Scoring(normalize=False)
-        ranks = scoring.ranks(logits, bias)
-        routing = scoring.route(logits, best("TopP", ranks, self.max_k or logits.shape[-1]), mask)
+        routing = ranked("TopP", logits, self.max_k, mask, bias)
         probs = routing.weights.detach()
         kept = routing.kept & ~(probs.cumsum(-1) - probs >= self.p)
         return routing._replace(kept=kept, chosen=kept)

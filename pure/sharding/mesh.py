@@ -95,7 +95,7 @@ class Group(ABC):
         return [mine] * self.size
 
     def same_length(self, x: Tensor, length: int) -> Tensor:
-        """The integers or booleans ``x``, once compiled ranks have found ``length`` equal."""
+        """Raise if compiled ranks differ in ``length``. Use the result, ``x``, so that it runs."""
         return x
 
     def readable(self, counts: Tensor) -> Tensor:

@@ -73,7 +73,26 @@ def fill_spare(offsets, rows, *_):
     rows.masked_fill_((torch.arange(rows.shape[-2]) >= offsets[..., -1:])[..., None], 0)
 
 
+def owners(offsets, rows):
+    """[..., R, E]: which expert has each row."""
+    row = torch.arange(rows)[:, None]
+    return (offsets[..., None, :-1] <= row) & (row < offsets[..., None, 1:])
+
+
+def expert_sums(at, offsets, experts, sharers, x, scale, sums):
+    rows = x if scale is None else permute.gather(x, scale, *at[:2])
+    terms = rows[..., None, :].where(owners(offsets, rows.shape[-2])[..., None], 0)
+    sums.copy_(terms.reshape(*sums.shape[:-2], -1, *sums.shape[-2:]).sum(-3))
+
+
+def add_bias_dots(at, offsets, experts, x, bias, dots):
+    rows = bias[..., None, :, :].where(owners(offsets, at[1].shape[-1])[..., None], 0).sum(-2)
+    dots += permute.row_dot(x, rows, *at[:2])
+
+
 TWINS = {
+    "expert_sums": expert_sums,
+    "add_bias_dots": add_bias_dots,
     "gather": lambda at, x, scale, out: out.copy_(permute.gather(x, scale, *at[:2])),
     "combine": lambda at, rows, scale, out: out.copy_(permute.combine(rows, scale, *at[:2])),
     "sum_shares": sum_shares,

@@ -16,7 +16,7 @@ from puremoe.kernels.runtime import nvrtc
 
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
-CUDA |= {"check_ids", "group_offsets", "expert_sums"}
+CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
 CUDA |= {"sketch", "compare_with_sketch"}
 CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
 CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
@@ -80,4 +80,4 @@ def test_an_unwritable_cache_is_no_error(cache, monkeypatch):
 
 def test_a_failed_compilation_shows_the_log(cache):
     with pytest.raises(RuntimeError, match='"nonsense" is undefined'):
-        nvrtc.cubin("routing.cu", ("VALUE=nonsense", "SHARE=1"), (8, 0))
+        nvrtc.cubin("route.cu", ("VALUE=nonsense", "SHARE=1"), (8, 0))

@@ -212,7 +212,7 @@ def test_a_fault_on_the_device_fails_an_assertion(fault):
 @pytest.mark.parametrize("groups", [1, 32, 33, 100])
 def test_offsets_are_the_running_sum(groups):
     sizes = torch.randint(9, (3, groups), device="cuda")
-    starts = backend.load("routing", sizes.device).offsets(sizes, int(sizes.sum(-1).max()))
+    starts = backend.load("sort", sizes.device).offsets(sizes, int(sizes.sum(-1).max()))
     assert torch.equal(starts.long(), torch.nn.functional.pad(sizes.cumsum(-1), (1, 0)))
 
 

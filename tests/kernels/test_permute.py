@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import puremoe as pm
-from puremoe.kernels import backend
 from tests import oracle
 from tests.helpers import LAYOUTS, exact, output_and_gradients, poison_memory, randn
 
@@ -44,17 +43,45 @@ def test_non_finite_logits_give_distinct_experts_and_spare_their_neighbours(devi
         assert torch.equal(field[[0, 5]], expected[[0, 5]])
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize(("experts", "k"), [(8, 2), (70, 40)])
-def test_the_fused_router_agrees_on_ties_and_non_finite_logits(experts, k, normalize, device):
-    logits = torch.randint(-3, 4, (9, experts)).float().to(device)
-    logits[1], logits[2], logits[3, 5], logits[4, 2:] = math.nan, -math.inf, math.inf, -math.inf
-    expected = pm.TopK(k, normalize=normalize)(logits)
-    probs, weights, chosen, kept, *plan = backend.load("routing", logits.device).route(
-        logits, k, normalize
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_the_routing_kernel_agrees_with_the_reference(seed):
+    draw = random.Random(seed)
+    groups, size = draw.choice([(1, 8), (4, 2), (7, 10), (8, 32), (70, 1)])
+    count, keep = groups * size, draw.randint(1, groups)
+    grouping = {"groups": groups, "keep_groups": keep, "group_best": draw.randint(1, 3)}
+    router = pm.TopK(
+        draw.randint(1, min(keep * size, 40)),
+        score=["softmax", "softmax_after", "sigmoid"][seed % 3],
+        normalize=seed % 2 == 0,
+        scale=draw.choice([0, 1, 2.5]),
+        **draw.choice([{}, grouping]),
     )
-    actual = chosen, weights, kept, logits, probs, *plan
-    torch.testing.assert_close(actual, (*expected[:5], *pm.plan(expected)), equal_nan=True)
+    dtype = draw.choice([torch.float32, torch.float64])
+    logits = torch.randn(2, 19, count, dtype=dtype)
+    if router.score == "softmax_after":  # Sums of these are exact, so ties are the same ties.
+        logits = (2 * logits).round()
+    logits[0, 1], logits[0, 2], logits[0, 3, 5], logits[0, 4, 2:] = (
+        math.nan,
+        -math.inf,
+        math.inf,
+        -90,
+    )
+    mask = draw.choice([None, torch.rand(2, 19) < 0.8])
+    bias = draw.choice([None, torch.randint(-2, 3, (2, count)) / 8])
+    seeds = torch.randn(3, 2, 19, count, dtype=dtype)
+
+    def run(device):
+        z, *steering = (x if x is None else x.to(device) for x in (logits, mask, bias))
+        dims = [0, *(x if x is None else 0 for x in steering)]
+        z = z.detach().requires_grad_()
+        routing = torch.func.vmap(lambda z, m, b: router(z, mask=m, bias=b), (*dims,))(z, *steering)
+        used = [routing.weights, routing.probs, routing.logits][seed % 5 % 3 :]
+        cotangents = [g[..., : y.shape[-1]].to(y) for g, y in zip(seeds, used, strict=False)]
+        gradient = torch.autograd.grad(used, z, cotangents)[0].flatten(0, 1)[5:]
+        return [x.cpu() for x in (*routing, gradient)]
+
+    torch.testing.assert_close(run("cuda"), run("cpu"), equal_nan=True, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 @pytest.fixture(autouse=True)
-def _refuse_the_parts(monkeypatch):
+def _refuse_cublas(monkeypatch):
     monkeypatch.setenv("PUREMOE_BACKEND", "cuda")
-    monkeypatch.setattr("puremoe.kernels.gpu.layer.in_parts", None)
+    monkeypatch.setattr("puremoe.kernels.gpu.route.reference", None)
 
 
 def dense(up, down, gate, x, chosen, normalize):
@@ -78,7 +78,7 @@ def test_any_of_the_gradients(needs):
 
 
 @pytest.mark.parametrize("name", ["weights", "strided logits", "strided tokens", "misaligned"])
-def test_other_operands_go_through_the_parts(name, monkeypatch):
+def test_other_operands_agree_with_the_reference(name, monkeypatch):
     monkeypatch.undo()
     config = pm.MoEConfig(72, 24, 5, pm.TopK(2))
     params = random_params(config, "cuda", torch.float16)

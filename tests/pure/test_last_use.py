@@ -23,8 +23,8 @@ def overwritten(monkeypatch):
     """Make the reference kernel destroy what it may, as Hopper's does. Lists whether it could."""
     backward, claims = experts.backward, []
 
-    def destructive(*args):
-        grads, pre = backward(*args), args[9]
+    def destructive(operands):
+        grads, pre = backward(operands), operands.pre
         claims.append(spent.claim(pre))
         if claims[-1]:
             pre.data.fill_(torch.nan)
@@ -34,10 +34,9 @@ def overwritten(monkeypatch):
     return claims
 
 
-@pytest.fixture(params=["whole", "in parts"])
-def layer(request):
-    bias = None if request.param == "whole" else torch.zeros(3, dtype=torch.float64)
-    return lambda x: pm.moe(PARAMS, x, CONFIG, bias=bias)[0]
+@pytest.fixture
+def layer():
+    return lambda x: pm.moe(PARAMS, x, CONFIG)[0]
 
 
 def loop(x):

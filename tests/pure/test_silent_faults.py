@@ -271,7 +271,7 @@ def test_a_changed_rule_changes_the_compilers_key(file, tmp_path):
     shutil.copytree(Path(pm.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so"))
     (copy / file).write_text((copy / file).read_text() + "# Changed.\n")
     name = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip()
-    assert name.startswith("puremoe.linear.") and name != str(pm.pure.linear._linear_p)
+    assert name.startswith("puremoe.linear.") and name != str(pm.pure.ops.linear._linear_p)
 
 
 @pytest.mark.parametrize(

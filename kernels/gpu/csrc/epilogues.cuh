@@ -62,12 +62,10 @@ struct Store : Defaults {
   __device__ void finish(Spot at, const Values* results, Inputs) const { *at.in(out) = *results; }
 };
 
-// pre = results + bias, and hidden = activate(pre). bias and pre may be null. With a gate, the
-// results' boxes alternate between it and the other half.
-template <float2 Activation(float), bool Gated> struct Activate : Defaults {
-  static constexpr int PARTS = Gated ? 2 : 1;
+// Adds the group's bias, unless that is null.
+template <int Parts> struct Biased : Defaults {
+  static constexpr int PARTS = Parts;
   const u32* bias;  // In pairs.
-  Values *pre, *hidden;
 
   __device__ void shift(Sums& sums, Spot corner) const {
     if (!bias) return;
@@ -84,10 +82,26 @@ template <float2 Activation(float), bool Gated> struct Activate : Defaults {
     const Values its = *Spot{at.group, at.column, at.width}.in((const Values*)bias, part, PARTS);
     for (int i = 0; i < 8; ++i) sums[i] += its[i];
   }
-  __device__ void finish(Spot at, const Values* results, Inputs) const {
+};
+
+struct StoreBiased : Biased<1> {
+  static constexpr int BURST = 4;
+  Values* out;
+
+  __device__ void finish(Spot at, const Values* results, Inputs) const { *at.in(out) = *results; }
+};
+
+// pre = results + bias, and hidden = activate(pre). pre may be null. With a gate, the results'
+// boxes alternate between it and the other half.
+template <float2 Activation(float), bool Gated> struct Activate : Biased<Gated ? 2 : 1> {
+  static constexpr int PARTS = Gated ? 2 : 1;
+  Values *pre, *hidden;
+
+  __device__ void finish(Spot at, const Values* results, Defaults::Inputs) const {
     float x[8];
     for (int part = 0; pre && part < PARTS; ++part) *at.in(pre, part, PARTS) = results[part];
-    for (int i = 0; i < 8; ++i) x[i] = Activation(results[0][i]).x * (Gated ? results[PARTS - 1][i] : 1);
+    for (int i = 0; i < 8; ++i)
+      x[i] = Activation(results[0][i]).x * (Gated ? results[PARTS - 1][i] : 1);
     *at.in(hidden) = Values(x);
   }
 };

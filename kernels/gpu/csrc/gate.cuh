@@ -30,14 +30,13 @@ extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
     if (first + i < experts) logits[token * experts + first + i] = totals[i];
 }
 
-// dx += g @ gate. A thread to a pack of a token.
+// dx = g @ gate. A thread to a pack of a token.
 extern "C" __global__ void __launch_bounds__(256, 4)
     gate_input_gradient(Gate size, const VALUE* g, const Eight* gate, Eight* dx) {
   await_previous_kernel();
   const u32 experts = size.experts, packs = size.packs, index = thread_index();
   if (index / packs >= size.tokens) return;
   g += index / packs * experts, gate += index % packs;
-  Eight pack = dx[index];
   float sums[8] = {};
   for (u32 first = 0; first < experts; first += GATE_LOADS) {
     Eight weights[GATE_LOADS] = {};
@@ -49,13 +48,14 @@ extern "C" __global__ void __launch_bounds__(256, 4)
     for (u32 k = 0; k < GATE_LOADS; ++k)
       for (int i = 0; i < 8; ++i) sums[i] += float(factors[k]) * weights[k].at[i];
   }
-  for (int i = 0; i < 8; ++i) pack.at[i] = VALUE(pack.at[i] + sums[i]);
+  Eight pack;
+  for (int i = 0; i < 8; ++i) pack.at[i] = VALUE(sums[i]);
   dx[index] = pack;
 }
 
 // d_gate = g.T @ x. A block has four experts by two packs, and its pairs of lanes share the tokens.
 extern "C" __global__ void __launch_bounds__(512, 1)
-    gate_gradient(Gate size, const VALUE* g, const Eight* x, VALUE* d_gate) {
+    gate_gradient(Gate size, const VALUE* g, const Eight* x, const bool* mask, VALUE* d_gate) {
   await_previous_kernel();
   __shared__ float of_warp[16][4][16];
   const u32 experts = size.experts, packs = size.packs, across = (packs + 1) / 2;
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     VALUE factors[GATE_LOADS][4] = {};
 #pragma unroll
     for (u32 k = 0, token = first; k < GATE_LOADS; ++k, token += pairs) {
-      if (token >= tokens) continue;
+      if (token >= tokens || (mask && !mask[token])) continue;  // Padding may hold NaN.
       values[k] = x[token * packs + min(left + side, packs - 1)];
       for (u32 e = 0; e < 4; ++e) factors[k][e] = g[token * experts + min(top + e, experts - 1)];
     }

@@ -48,31 +48,49 @@ extern "C" __global__ void gather(Plan at, const Piece* x, const Wide<T>* scale,
   }
 }
 
-// A thread to a piece of a token.
+// A warp to 32 pieces of a token. Its lanes look up 32 choices at a time, so a token that lists many
+// and keeps few costs no more than the few.
 extern "C" __global__ void combine(Plan at, const Piece* rows, const Wide<T>* scale, Piece* y) {
   await_previous_kernel();
-  const i64 index = thread_index(), token = index / at.pieces, i = index - token * at.pieces;
+  const u32 lane = threadIdx.x % 32, spans = (at.pieces + 31) / 32;
+  const i64 warp = thread_index() / 32, token = warp / spans, i = (warp - token * spans) * 32 + lane;
   if (token >= at.batches * at.tokens) return;
-  const i64 batch = at.batches > 1 ? token / at.tokens : 0;
+  rows += (at.batches > 1 ? token / at.tokens : 0) * at.rows * at.pieces + i;
   Wide<T> sum[PACK] = {};
-  for (int first = 0; first < at.choices; first += IN_FLIGHT) {
-    Piece pieces[IN_FLIGHT] = {};
-    Wide<T> factors[IN_FLIGHT] = {};
+  for (int choice = lane; choice - lane < at.choices; choice += 32) {
+    const i64 assignment = token * at.choices + choice;
+    const int row = choice < at.choices ? at.target(0, assignment) : -1;
+    const Wide<T> factor = scale && choice < at.choices ? scale[assignment] : 1;
+    for (u32 left = __ballot_sync(ALL_LANES, row >= 0); left;) {
+      Piece pieces[IN_FLIGHT] = {};
+      Wide<T> factors[IN_FLIGHT] = {};
 #pragma unroll
-    for (int k = 0; k < IN_FLIGHT; ++k) {
-      const i64 assignment = token * at.choices + first + k;
-      const i64 row = first + k < at.choices ? at.target(batch, assignment) : -1;
-      if (row < 0) continue;
-      pieces[k] = rows[row * at.pieces + i];
-      factors[k] = scale ? scale[assignment] : 1;
+      for (int k = 0; k < IN_FLIGHT; ++k, left &= left - 1) {
+        const int its_row = __shfl_sync(ALL_LANES, row, __ffs(left) - 1);
+        const Wide<T> its_factor = __shfl_sync(ALL_LANES, factor, __ffs(left) - 1);
+        if (left && i < at.pieces) pieces[k] = rows[its_row * at.pieces], factors[k] = its_factor;
+      }
+#pragma unroll
+      for (int k = 0; k < IN_FLIGHT; ++k)
+        for (int j = 0; j < PACK; ++j) sum[j] += factors[k] * pieces[k].at[j];
     }
-#pragma unroll
-    for (int k = 0; k < IN_FLIGHT; ++k)
-      for (int j = 0; j < PACK; ++j) sum[j] += factors[k] * pieces[k].at[j];
   }
   Piece piece;
   for (int j = 0; j < PACK; ++j) piece.at[j] = T(sum[j]);
-  y[index] = piece;
+  if (i < at.pieces) y[token * at.pieces + i] = piece;
+}
+
+// The same on every lane.
+__device__ Wide<T> warp_dot(const Piece* x, const Piece* y, i64 pieces) {
+  Wide<T> sum = 0;
+#pragma unroll 4
+  for (i64 i = threadIdx.x % 32; i < pieces; i += 32) {
+    const Piece a = x[i], b = y[i];
+    for (int j = 0; j < PACK; ++j) sum += Wide<T>(a.at[j]) * b.at[j];
+  }
+  for (int distance = 16; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  return sum;
 }
 
 // A warp to an assignment.
@@ -81,27 +99,39 @@ extern "C" __global__ void row_dot(Plan at, const Piece* x, const Piece* rows, W
   const i64 assignment = thread_index() / 32;
   if (assignment >= at.batches * at.tokens * at.choices) return;
   const i64 token = assignment / at.choices, row = at.target(token / at.tokens, assignment);
-  Wide<T> sum = 0;
-  for (i64 i = threadIdx.x % 32; row >= 0 && i < at.pieces; i += 32) {
-    const Piece a = x[token * at.pieces + i], b = rows[row * at.pieces + i];
-    for (int j = 0; j < PACK; ++j) sum += Wide<T>(a.at[j]) * b.at[j];
-  }
-  for (int distance = 16; distance > 0; distance /= 2)
-    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  if (threadIdx.x % 32 == 0) dots[assignment] = sum;
+  const auto dot = row < 0 ? 0 : warp_dot(x + token * at.pieces, rows + row * at.pieces, at.pieces);
+  if (threadIdx.x % 32 == 0) dots[assignment] = dot;
+}
+
+// A warp to an assignment.
+extern "C" __global__ void add_bias_dots(Plan at, const int* offsets, i64 experts, const Piece* x,
+                                         const Piece* bias, Wide<T>* dots) {
+  await_previous_kernel();
+  const i64 assignment = thread_index() / 32;
+  if (assignment >= at.batches * at.tokens * at.choices) return;
+  const i64 token = assignment / at.choices, batch = token / at.tokens;
+  const int row = at.target(0, assignment);
+  if (row < 0) return;
+  int earlier = 0;
+  for (int expert = 1 + threadIdx.x % 32; expert < experts; expert += 32)
+    earlier += offsets[batch * (experts + 1) + expert] <= row;
+  const i64 group = batch * experts + __reduce_add_sync(ALL_LANES, earlier);
+  const Wide<T> dot = warp_dot(x + token * at.pieces, bias + group * at.pieces, at.pieces);
+  if (threadIdx.x % 32 == 0) dots[assignment] += dot;
 }
 
 // A block to LANES pieces of an expert's sum, which runs over `sharers` batches. Each piece has WAYS
-// threads, which divide first those batches and then their rows.
+// threads, which divide first those batches and then their rows. Neighbouring blocks read the same
+// columns, which keeps those in the cache. With no scale, x holds rows and not tokens.
 extern "C" __global__ void __launch_bounds__(512)
     expert_sums(Plan at, const int* offsets, i64 experts, i64 sharers, const Piece* x,
                 const Wide<T>* scale, Piece* sums) {
   await_previous_kernel();
   constexpr int LANES = 8, WAYS = 64;
   __shared__ Wide<T> parts[WAYS][LANES][PACK];
-  const u32 chunks = (at.pieces + LANES - 1) / LANES;
+  const u32 groups = gridDim.x / ((at.pieces + LANES - 1) / LANES);
   const int lane = threadIdx.x % LANES, way = threadIdx.x / LANES;
-  const i64 group = blockIdx.x / chunks, i = blockIdx.x % chunks * LANES + lane;
+  const i64 group = blockIdx.x % groups, i = blockIdx.x / groups * LANES + lane;
   int row_ways = WAYS;
   while (row_ways > 1 && WAYS / row_ways * 2 <= sharers) row_ways /= 2;
 
@@ -112,8 +142,9 @@ extern "C" __global__ void __launch_bounds__(512)
 #pragma unroll 4
     for (int row = span[0] + way % row_ways, end = span[1]; row < end; row += row_ways) {
       const u32 source = at.sources[batch * at.rows + row];
-      const Piece piece = x[(batch * at.tokens + source / u32(at.choices)) * at.pieces + i];
-      const Wide<T> factor = scale[batch * at.tokens * at.choices + source];
+      const i64 from = scale ? batch * at.tokens + source / u32(at.choices) : batch * at.rows + row;
+      const Piece piece = x[from * at.pieces + i];
+      const Wide<T> factor = scale ? scale[batch * at.tokens * at.choices + source] : 1;
       for (int j = 0; j < PACK; ++j) sum[j] += factor * piece.at[j];
     }
   }

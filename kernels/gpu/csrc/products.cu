@@ -179,7 +179,8 @@ __device__ Patch patch_of(const Problem& problem, const Tile& tile, int side) {
   return {top + (FLIPPED ? tile.n : first), top + height, FLIPPED ? first : tile.n, tile.group};
 }
 
-__device__ void multiply(Shared& shared, const Problem& problem, const Epilogue& epilogue, int side) {
+__device__ void multiply(Shared& shared, const Problem& problem, const Epilogue& epilogue,
+                         int side) {
   constexpr bool TRANSPOSES = OUTER && FLIPPED;
   const u32 width = TRANSPOSES ? problem.depth : problem.width;
   Drain<Epilogue, TRANSPOSES, GATHER && !OUTER> drain{epilogue, width / 8, shared.results[side]};

@@ -34,13 +34,14 @@ def plain(
     stacks: tensor,
     width: tensor,
     depth: tensor,
+    bias: tensor,
     out: tensor,
     PRECISION: constexpr,
     M: constexpr,
     N: constexpr,
     K: constexpr,
 ) -> None:
-    """``out = a @ weight.T``."""
+    """``out = a @ weight.T + bias``."""
     height, across = tl.load(table), tl.cdiv(width, N)
     for tile in tl.range(tl.program_id(0), height * across, tl.num_programs(0)):
         start, end, group, column = locate(table, tile, height, across)
@@ -51,6 +52,9 @@ def plain(
             at = stack, expert, n, k
             matrix = load_weight(weight, weight_strides, at, width, depth, N, K)
             total = multiply_add(block, matrix, total, PRECISION)
+        if bias is not None:
+            units = n + tl.arange(0, N)
+            total += tl.load(bias + group.to(tl.int64) * width + units, units < width, 0.0)[None, :]
         columns = n + tl.arange(0, N // 2)
         left, right = halves(total)
         store(out, width, rows, rows < end, columns, width, left)

@@ -99,7 +99,7 @@ def test_vmap_is_one_call_with_the_bits_of_a_loop(backend, monkeypatch, dims, dt
         for i in range(3)
     ]
 
-    kernels, tables = selection.load("adam", params[0].device, cpu=True), []
+    kernels, tables = selection.load("adam", params[0].device), []
     update = kernels.update
     monkeypatch.setattr(kernels, "update", lambda t, *rest: (tables.append(t), update(t, *rest)))
     assert_same(vmap(run, dims)(*args), matrix.stack(expected))

@@ -1,17 +1,15 @@
-"""Top-k and the plan's sort; the twins of ``reference.routing``.
+"""The plan's sort; the twins of ``reference.sort``.
 
 Where that raises for a bad id or size, a kernel asserts: looking would stall the host.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels.reference import routing as reference
-from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
+from puremoe.kernels.reference import sort as reference
+from puremoe.kernels.runtime.launch import Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 from puremoe.kernels.runtime.runner import program
 
@@ -25,12 +23,6 @@ def fits(num_experts: int) -> bool:
     return _warps(num_experts) > 0
 
 
-def top_k(scores: Tensor, k: int) -> Tensor:
-    if not fits(scores.shape[-1]):
-        return reference.top_k(scores, k)
-    return _top_k(scores.contiguous(), k=k)
-
-
 def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, ...]:
     experts, kept = experts.contiguous(), kept.contiguous()
     if fits(num_experts):
@@ -41,40 +33,6 @@ def sort(experts: Tensor, kept: Tensor, num_experts: int, num_rows: int) -> tupl
 
 def offsets(sizes: Tensor, num_rows: int) -> Tensor:
     return _offsets(sizes.long().contiguous(), rows=num_rows)
-
-
-def route(logits: Tensor, k: int, normalize: bool) -> Sequence[Tensor]:
-    if not fits(logits.shape[-1]):
-        return reference.route(logits, k, normalize)
-    return _route(logits, k=k, normalize=normalize)
-
-
-def logits_gradient(*args: Any) -> Tensor:
-    *tensors, normalize, dtype = args
-    tensors = [x if x is None else x.contiguous() for x in tensors]
-    return _logits_gradient(*tensors, normalize=normalize, dtype=dtype)
-
-
-def emit_route(p: Program, logits: Buffer, k: int, normalize: bool) -> list[Buffer]:
-    *leading, count = logits.shape
-    probs = p.empty(logits.shape, logits.dtype)
-    choices = [p.empty((*leading, k), dtype) for dtype in (logits.dtype, torch.int64, torch.bool)]
-    _for_each_token(p, "route", logits, logits, probs, *choices, k=k, flags=[normalize])
-    return [probs, *choices, *_sort(p, choices[1], choices[2], count, leading[-1] * k)]
-
-
-def emit_logits_gradient(p: Program, *given: Any, normalize: bool, dtype: torch.dtype) -> Buffer:
-    *_, probs, weights, _ = given
-    out = p.empty(probs.shape, dtype)
-    _for_each_token(p, "logits_gradient", out, *given, out, k=weights.shape[-1], flags=[normalize])
-    return out
-
-
-@program
-def _top_k(p: Program, scores: Buffer, k: int) -> Buffer:
-    chosen = p.empty((*scores.shape[:-1], k), torch.int64)
-    _for_each_token(p, "top_k", scores, scores, chosen, k=k)
-    return chosen
 
 
 @program
@@ -93,17 +51,7 @@ def _offsets(p: Program, sizes: Buffer, rows: int) -> Buffer:
     return starts
 
 
-def _for_each_token(
-    p: Program, name: str, like: Buffer, *buffers: Buffer, k: int, flags: Sequence[bool] = ()
-) -> None:
-    """``like [T, E]`` gives the sizes, and the type that the kernel is compiled for."""
-    defines = f"VALUE={C_TYPES[like.dtype]}", f"SHARE={cdiv(like.shape[-1], 32)}"
-    kernel = Kernel("routing.cu", name, defines)
-    tokens = math.prod(like.shape[:-1])
-    p.cuda(kernel, cdiv(tokens, 8), 256, *buffers, tokens, like.shape[-1], k, *flags)
-
-
-def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> list[Buffer]:
+def emit_sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> list[Buffer]:
     *batch, tokens, choices = experts.shape
     warps = min(_warps(count), max(4, cdiv(tokens * choices, _MIN_RUN)))
     run = max(_MIN_RUN, 32 * cdiv(tokens * choices, _MAX_CHUNKS * warps * 32))
@@ -120,8 +68,7 @@ def _sort(p: Program, experts: Buffer, kept: Buffer, count: int, rows: int) -> l
     return plan
 
 
-_route, _logits_gradient = program(emit_route), program(emit_logits_gradient)
-_sort_alone = program(_sort)
+_sort_alone = program(emit_sort)
 
 
 def _warps(num_experts: int) -> int:

@@ -1,20 +1,8 @@
-"""Choosing experts, and sorting the choices into rows. Leading axes are batches."""
-
-import math
+"""Sorting choices into rows. Leading axes are batches."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-
-def top_k(scores: Tensor, k: int) -> Tensor:
-    """The indices of the ``k`` best scores. Ties go to the lowest, and NaN ranks as -inf."""
-    ranked = scores.nan_to_num(-math.inf, math.inf, -math.inf)
-    if scores.is_cpu:  # topk is quicker than sorting, and differs only on ties.
-        values, indices = ranked.topk(min(k + 1, scores.shape[-1]))
-        if not (values[..., 1:] == values[..., :-1]).any():
-            return indices[..., :k].contiguous()
-    return ranked.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
 
 
 def sort(
@@ -68,38 +56,3 @@ def offsets(sizes: Tensor, num_rows: int) -> Tensor:
             "no size may be negative, nor their sum more than the rows"
         )
     return starts.int().contiguous()
-
-
-def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, ...]:
-    """Softmax top-k with nothing dropped: ``probs, weights, experts, kept`` and the plan."""
-    chosen = top_k(logits, k)
-    kept = torch.ones_like(chosen, dtype=torch.bool)
-    return *weigh(logits, chosen, normalize), chosen, kept, *_sort_all(chosen, logits.shape[-1])
-
-
-def weigh(logits: Tensor, chosen: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
-    """The probabilities of all experts, and the weights of the chosen."""
-    probs = logits.softmax(-1)
-    return probs, logits.gather(-1, chosen).softmax(-1) if normalize else probs.gather(-1, chosen)
-
-
-def logits_gradient(
-    d_logits: Tensor | None,
-    d_probs: Tensor | None,
-    d_weights: Tensor,
-    probs: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    normalize: bool,
-    dtype: torch.dtype,
-) -> Tensor:
-    """``d_logits`` plus the pull-back through ``weigh``, as ``dtype``. It is differentiable."""
-    pulls = d_weights * weights
-    pull = pulls.sum(-1, keepdim=True)
-    if normalize:
-        g = torch.zeros_like(probs).scatter(-1, chosen, pulls - weights * pull)
-    else:
-        g = (-pull * probs).scatter_add(-1, chosen, pulls)
-    if d_probs is not None:
-        g = g + probs * (d_probs - (d_probs * probs).sum(-1, keepdim=True))
-    return (g if d_logits is None else g + d_logits).to(dtype).contiguous()
