@@ -18,7 +18,7 @@ _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
 _JOBS = {
     "adam": ("cuda", "cpu"),
     **dict.fromkeys(("route", "sort", "permute", "matmul", "experts"), ("cuda",)),
-    **dict.fromkeys(("losses", "random", "sketch"), ("cuda",)),
+    **dict.fromkeys(("means", "random", "sketch"), ("cuda",)),
 }
 NAMES = ("reference", *_PACKAGES)
 

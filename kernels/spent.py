@@ -3,21 +3,22 @@
 This is not an argument of the kernel, because a tracer would record it for graphs that run twice.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
+from typing import TypeVar
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+T = TypeVar("T")
 _offered: ContextVar[Tensor | None] = ContextVar("offered", default=None)
 
 
-@contextmanager
-def offering(x: Tensor | None) -> Iterator[None]:
+def offering(x: Tensor | None, f: Callable[..., T], *args: object) -> T:
+    """``f(*args)``, whose kernels may claim ``x``."""
     token = _offered.set(x)
     try:
-        yield
+        return f(*args)
     finally:
         _offered.reset(token)
 

@@ -5,8 +5,8 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial, wraps
-from operator import attrgetter
+from functools import cache, partial, reduce, wraps
+from operator import attrgetter, or_
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -70,6 +70,29 @@ def _mode(name: str) -> bool:
 # Dynamo has no guard on forward mode, but does read a module's attribute anew at every call.
 modes: Any = ModuleType("modes")
 modes.__getattr__ = _mode
+
+
+_keys_of = _require("_C._dispatch_keys")
+_included = _require("_C._dispatch_tls_local_include_set")
+_has_torch_function = _require("_C._has_torch_function")
+is_below_autograd: Callable[[], bool] = partial(
+    _require("_C._dispatch_tls_is_dispatch_key_excluded"),
+    _require("_C.DispatchKey.AutogradFunctionality"),
+)
+_ORDINARY = "CPU CUDA AutogradCPU AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+_UNUSUAL = ~reduce(
+    or_, [_require("_C.DispatchKeySet")(_require(f"_C.DispatchKey.{x}")) for x in _ORDINARY.split()]
+).raw_repr()
+
+
+def is_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Whether only reverse-mode autograd lies between an operation on these and its kernel."""
+    keys = _included().raw_repr()
+    if keys & _UNUSUAL or in_forward_mode() or _has_torch_function(tensors):
+        return False
+    for x in tensors:
+        keys |= _keys_of(x).raw_repr()
+    return not keys & _UNUSUAL
 
 
 def primal(x: Tensor) -> Tensor:
@@ -209,7 +232,7 @@ def without_ended(x: Any) -> Any:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether reverse mode tracks ``x`` at any level; ``requires_grad`` speaks for only one."""
-    return any(seen.requires_grad for seen in wrappings(x))
+    return any(seen.requires_grad for seen in wrappings(x)) if _is_wrapped(x) else x.requires_grad
 
 
 def is_mapped(x: Tensor) -> bool:

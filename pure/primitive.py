@@ -22,6 +22,7 @@ from puremoe.pure import internals
 Operation = Callable[..., Any]
 Rule = Callable[..., Any]
 
+_NOT_TENSORS = {int, bool, float, str, tuple, type(None)}  # isinstance is slow to say no.
 _LIBRARY = torch.library.Library("puremoe", "FRAGMENT")
 
 # torch.compile's disk cache knows an operation by its name alone, and would go on using the
@@ -49,8 +50,9 @@ def primitive(
         kernel: ``(*args) -> out`` on plain tensors. Results are new and contiguous.
         fake: ``(*args) -> out`` with the right shapes and dtypes, and no data.
         batch: The vmap rule, ``(size, in_dims, *args) -> (out, out_dims)``.
-        forward: ``(needs, *args) -> (out, residuals)``, run when a gradient may be asked for.
-            ``needs`` says for which arguments. By default the residuals are the arguments.
+        forward: ``(run, needs, *args) -> (out, residuals)``, used when a gradient may be asked
+            for. ``run`` is the operation, and ``needs`` says for which arguments. By default
+            the residuals are the arguments.
         vjp: ``(needs, cotangent, *residuals) ->`` gradients for the leading arguments. With
             several results, ``cotangent`` is a tuple that holds ``None`` for the unused ones.
         jvp: ``(tangents, *args) ->`` the result's tangent. An absent tangent is ``None``.
@@ -62,7 +64,16 @@ def primitive(
     qualified = f"{name}.{_OVERLOAD}"
     _LIBRARY.define(f"{qualified}({signature}")
     op = getattr(getattr(torch.ops.puremoe, name), _OVERLOAD)
-    node = _autograd_node(name, op, forward, vjp, jvp)
+    has_derivative = bool(vjp or jvp or unfused)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or not internals.is_ordinary(tensors := _tensors(args)):
+            return op(*args)
+        # Each trip through the dispatcher costs as much as a small kernel, and would only do this.
+        records = has_derivative and torch.is_grad_enabled() and not internals.is_below_autograd()
+        if not (records and any(x.requires_grad for x in tensors)):
+            return constant(*args)
+        return node.apply(None, *args) if vjp else differentiate(*args)
 
     def differentiate(*args: Any) -> Any:
         reverse = torch.is_grad_enabled()
@@ -70,6 +81,8 @@ def primitive(
         recording = reverse and any(x.requires_grad for x in tensors)
         if unfused and recording and not vjp:
             return unfused(*args)
+        if not recording and internals.is_ordinary(tensors):
+            return constant(*args)
         # Looking for tangents is slow, and a recording node with a jvp rule needs no telling.
         dual = not (recording and jvp) and any(map(internals.has_tangent, tensors))
         if unfused and dual and not jvp:
@@ -84,7 +97,8 @@ def primitive(
         with internals.below_autograd():
             return kernel(*args)
 
-    if vjp or jvp or unfused:
+    node = _autograd_node(name, call, constant, forward or _keep_arguments, vjp, jvp)
+    if has_derivative:
         _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(qualified, differentiate, "Autograd")
     else:  # One trip through Python instead of two.
@@ -94,7 +108,7 @@ def primitive(
         _LIBRARY.impl(qualified, unfused, "Batched")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     _LIBRARY.impl(qualified, internals.vmap_kernel(op, batch), "FuncTorchBatched")
-    return op
+    return call
 
 
 class Unsaved(NamedTuple):
@@ -114,12 +128,12 @@ def multilinear(
     """
     arity = len(transposes)
 
-    def forward(needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
+    def forward(run: Rule, needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
         wanted, saved = sum(needs[:arity]), list(args)
         for i, x in enumerate(args[:arity]):
             if x is not None and wanted == needs[i]:  # No other operand's gradient needs it.
                 saved[i] = Unsaved(x.shape, x.dtype)
-        return op(*args), saved
+        return run(*args), saved
 
     def vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> Sequence[Tensor | None]:
         return [f(cotangent, *args) if needs[i] else None for i, f in enumerate(transposes)]
@@ -176,35 +190,50 @@ class _Modes(NamedTuple):
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:
-    listed = [x for arg in args if type(arg) is list for x in arg]
-    return [x for x in (*args, *listed) if isinstance(x, Tensor)]
+    if list in map(type, args):
+        args = [x for arg in args for x in (arg if type(arg) is list else (arg,))]
+    return [x for x in args if type(x) not in _NOT_TENSORS and isinstance(x, Tensor)]
 
 
-def _split(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
+def _split(values: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     """Tensors go through autograd's own storage, which checks versions and frees them early."""
-    tensors = [x if isinstance(x, Tensor) else None for x in values]
-    return tensors, [
-        x if tensor is None else None for x, tensor in zip(values, tensors, strict=True)
-    ]
+    tensors, others = [], list(values)
+    for i, x in enumerate(values):
+        if type(x) not in _NOT_TENSORS and isinstance(x, Tensor):
+            tensors.append(x)
+            others[i] = Tensor
+    return tensors, others
 
 
-def _merge(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> list[Any]:
-    return [other if x is None else x for x, other in zip(tensors, others, strict=True)]
+def _merge(tensors: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
+    remaining = iter(tensors)
+    return [next(remaining) if x is Tensor else x for x in others]
 
 
-def _autograd_node(name: str, op: Rule, forward: Any, vjp: Any, jvp: Any) -> Any:
-    def run_forward(ctx: Any, modes: _Modes, *args: Any) -> Any:
+def _keep_arguments(run: Rule, needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
+    return run(*args), args
+
+
+def _autograd_node(name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, jvp: Any) -> Any:
+    """Its first argument is the modes to run ``op`` in, or ``None`` if nothing else is watching."""
+
+    def run_forward(ctx: Any, modes: _Modes | None, *args: Any) -> Any:
         needs = ctx.needs_input_grad[1:]
-        # apply() has switched differentiation off, but outer transforms must still see the call.
-        with internals.grad_modes(reverse=modes[0], forward=modes[1]), internals.below_autograd():
-            out, residuals = forward(needs, *args) if forward else (op(*args), args)
+        if modes is None:
+            out, residuals = forward(kernel, needs, *args)
+        else:  # apply() has switched differentiation off, but outer transforms must see the call.
+            with (
+                internals.grad_modes(reverse=modes.reverse, forward=modes.forward),
+                internals.below_autograd(),
+            ):
+                out, residuals = forward(op, needs, *args)
         ctx.set_materialize_grads(False)
         tensors, ctx.static_residuals = _split(residuals)
         ctx.save_for_backward(*tensors)
-        if jvp:
+        if jvp and modes:
             tensors, ctx.static_args = _split(args)
             ctx.save_for_forward(*tensors)
-        ctx.reverse = modes.reverse
+            ctx.reverse = modes.reverse
         ctx.single = isinstance(out, Tensor)
         return out if ctx.single else tuple(out)
 
@@ -219,7 +248,7 @@ def _autograd_node(name: str, op: Rule, forward: Any, vjp: Any, jvp: Any) -> Any
     def run_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         # Forward mode stays on, or an outer jvp would silently take this rule for a constant.
         with internals.grad_modes(reverse=ctx.reverse, forward=True):
-            primals = [x if x is None else internals.primal(x) for x in ctx.saved_tensors]
+            primals = [internals.primal(x) for x in ctx.saved_tensors]
             return jvp(tangents, *_merge(primals, ctx.static_args))
 
     methods: dict[str, Rule] = {"forward": run_forward, "backward": run_backward, "jvp": run_jvp}

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.means import count_choices
 from puremoe.pure.layer.exchange import Arrival, Peers
-from puremoe.pure.layer.statistics import count_choices
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.sharding.mesh import Later

@@ -3,13 +3,15 @@
 Given the ``axis`` that ``moe`` was, a loss is that of all its ranks' tokens together, replicated.
 """
 
-import math
 
 import torch
 from torch import Tensor
 
+from puremoe.kernels.reference.means import Means
 from puremoe.pure.checks import Checker
-from puremoe.pure.layer.statistics import Over, count_choices, demand, token_mean, token_sum, total
+from puremoe.pure.layer.statistics import Over, demand, pooled, token_mean, token_sum, total
+from puremoe.pure.ops.means import means_p
+from puremoe.pure.routers.dispatch import as_matrix
 from puremoe.pure.routers.routing import Routing, checked, masked
 from puremoe.pure.severed import guarded
 
@@ -40,22 +42,23 @@ def balance_loss(
     """
     Checker("balance_loss").one_of("choices", choices, ("all", "first"))
     routing = checked("balance_loss", routing)
-    *leading, count = routing.logits.shape
-    length = leading[-1] if per_sequence and leading else math.prod(leading)
-    shape = math.prod(leading[:-1]) if per_sequence else 1, length
-
-    probs, chosen = masked(routing.probs, routing.mask), routing.chosen & routing.mask[..., None]
+    probs, mask, experts, chosen = routing.probs, routing.mask, routing.experts, routing.chosen
     if relative:
-        own = probs.gather(-1, routing.experts.where(chosen, 0)).where(chosen, 0).sum(-1, True)
+        probs, chosen = masked(probs, mask), chosen & mask[..., None]
+        own = probs.gather(-1, experts.where(chosen, 0)).where(chosen, 0).sum(-1, True)
         probs = probs / own.where(chosen.any(-1, True), 1)
     if choices == "first":
         chosen = chosen & (chosen.cumsum(-1) == 1)
-    k, mask = chosen.shape[-1], routing.mask.reshape(shape)
-    counts = count_choices(routing.experts.reshape(*shape, k), chosen.reshape(*shape, k), count)
-    sums = counts, probs.reshape(*shape, count).sum(1), mask.sum(-1)
-    counts, probs, tokens = sums if per_sequence else total(sums, axis)
-    losses = (counts * probs).sum(-1) * count / (counts.sum(-1) * tokens).clamp(min=1)
-    return guarded(token_mean(losses, tokens > 0, axis if per_sequence else None))
+    if per_sequence and mask.ndim:
+        mean, wanted, tokens, _ = means_p(Means(probs, mask, experts, chosen))
+        return guarded(token_mean((mean * wanted.detach()).sum(-1), tokens > 0, axis))
+    flat = Means(as_matrix(probs), _flat(mask), as_matrix(experts), as_matrix(chosen))
+    mean, wanted, tokens, made = means_p(flat)
+    return guarded((pooled(mean, tokens, axis) * pooled(wanted.detach(), made, axis)).sum())
+
+
+def _flat(mask: Tensor) -> Tensor:
+    return mask if mask.ndim == 1 else mask.reshape(mask.numel())
 
 
 def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
@@ -93,8 +96,8 @@ def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
     tensor(0.4805)
     """
     routing = checked("z_loss", routing)
-    squares = masked(routing.logits, routing.mask).logsumexp(-1).square()
-    return guarded(token_mean(squares, routing.mask, axis))
+    mean, _, tokens, _ = means_p(Means(as_matrix(routing.logits), _flat(routing.mask), None, None))
+    return guarded(pooled(mean, tokens, axis))
 
 
 def load_importance_loss(

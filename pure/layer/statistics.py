@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.means import count_choices
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.parallel import Parallel, as_parallel
 from puremoe.pure.routers.dispatch import as_matrix
@@ -117,14 +118,6 @@ def update_sparsity(
     return steered.clamp(torch.finfo(steered.dtype).tiny, torch.finfo(steered.dtype).max)
 
 
-def count_choices(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
-    """How often each expert appears in ``experts [..., T, K]`` where ``counted``; ``[..., E]``."""
-    known = experts.clamp(0, num_experts - 1)
-    votes = (counted & (known == experts)).long().flatten(-2)
-    blank = torch.zeros((*votes.shape[:-1], num_experts), dtype=torch.int64, device=votes.device)
-    return blank.scatter_add(-1, known.flatten(-2), votes)
-
-
 def token_sum(x: Tensor) -> Tensor:
     return as_matrix(x).sum(0)
 
@@ -136,6 +129,14 @@ def token_mean(values: Tensor, mask: Tensor, axis: Over = None) -> Tensor:
 
 def total(x: Tree, axis: Over) -> Tree:
     return x if axis is None else psum(x, as_parallel("axis", axis).axes)
+
+
+def pooled(mean: Tensor, size: Tensor, axis: Over) -> Tensor:
+    """The mean over all ranks, from each one's ``mean`` of ``size`` terms."""
+    if axis is None:
+        return mean
+    summed, count = total((mean * size.detach(), size.detach()), axis)
+    return summed / count.clamp(min=1)
 
 
 def demand(routing: Routing) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from puremoe.kernels.activations import activate, activate_with_pullback
 from puremoe.kernels.reference.experts import Backward, Experts
-from puremoe.pure.ops.fused import LastUse, Results, fused
+from puremoe.pure.ops.fused import LATER, LastUse, Results, fused
 from puremoe.pure.ops.matmul import matmul_p, outer_p
 from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
 
@@ -51,9 +51,9 @@ def _fake(a: Experts) -> Results:
     return y, y.new_empty((*a.sources.shape, a.up.shape[-2] if a.save else 0))
 
 
-def _save(a: Experts) -> tuple[Results, Backward, LastUse]:
-    y, pre = experts_p(a._replace(save=True))
-    return (y, pre), Backward(a, a.x, pre.detach(), a.up.ndim - 3, ()), LastUse(pre, a.save)
+def _save(run: Callable[[Experts], Results], a: Experts) -> tuple[Results, Backward, LastUse]:
+    y, pre = run(a._replace(save=True))
+    return (y, pre), Backward(a, LATER, pre.detach(), a.up.ndim - 3, ()), LastUse(pre, a.save)
 
 
 # Returns the output, and for the backward pass the pre-activations.

@@ -9,7 +9,6 @@ another such tuple.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +22,7 @@ Forward = TypeVar("Forward", bound=tuple[Any, ...])
 Backward = TypeVar("Backward", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
 
+LATER: Any = None  # Stands for a cotangent in what is saved.
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[bool]: "bool[]"}
 
 
@@ -38,7 +38,8 @@ class LastUse:
         self.is_sole = not is_shared and not internals.is_recorded(residual)
         self.is_spent = False
 
-    def offer(self, residual: Tensor, cotangents: Sequence[Any]) -> AbstractContextManager[None]:
+    def offer(self, residual: Tensor, cotangents: Sequence[Any]) -> Tensor | None:
+        """The memory of ``residual``, if nothing will read it after this pass."""
         if self.is_spent:  # Autograd would see it too, but not behind saved-tensor hooks.
             raise RuntimeError(
                 "moe: a backward pass has already used up this layer's saved values; run the "
@@ -52,7 +53,7 @@ class LastUse:
             or torch.is_grad_enabled()
             or any(internals.is_recorded(g) for g in cotangents if g is not None)
         )
-        return spent.offering(internals.unwrapped(residual) if self.is_sole else None)
+        return internals.unwrapped(residual) if self.is_sole else None
 
 
 def fused(
@@ -65,7 +66,7 @@ def fused(
     weights: Mapping[str, int],
     fake: Callable[[Forward], Results],
     unfused: Callable[[Forward], Results],
-    save: Callable[[Forward], tuple[Results, Backward, LastUse | None]],
+    save: Callable[[Callable[[Forward], Results], Forward], tuple[Results, Backward, Any]],
     unfused_backward: Callable[[Backward], list[Tensor]],
 ) -> Callable[[Forward], Results]:
     """Define the operation on the kernels ``forward`` and ``backward`` of the job ``name``.
@@ -77,7 +78,8 @@ def fused(
             ``needs`` says which of the ``gradients`` to return.
         gradients: The operands that have one.
         weights: Those that a batch may share, with the number of their axes.
-        save: Runs the operation, and gives the backward pass's operands with no cotangents yet.
+        save: ``(run, operands)`` gives the results, the backward pass's operands with ``LATER``
+            for its cotangents, and a ``LastUse`` or ``None``.
     """
     names, back_names = [*_fields(forward)], [*_fields(backward)]
     pack, pack_back = _packer(forward), _packer(backward)
@@ -102,18 +104,16 @@ def fused(
             if need
         ]
 
-    def run_and_save(needs: Sequence[bool], *args: Any) -> tuple[Results, Sequence[Any]]:
-        out, saved, last_use = save(pack(args))
+    def run_and_save(run: Rule, _: Any, *args: Any) -> tuple[Results, Sequence[Any]]:
+        out, saved, last_use = save(lambda operands: run(*_flat(operands)), pack(args))
         return out, (last_use, *_flat(saved)[:-1])
 
     def vjp(needs: Sequence[bool], given: Sequence[Any], last_use: Any, *saved: Any) -> list[Any]:
-        wanted = [needs[i] for i in varied]
+        wanted = (*[needs[i] for i in varied],)
+        if cotangents == 1 and given[0] is None:  # Only constants were used.
+            return []
         args = *saved[: len(names)], *given[:cotangents], *saved[first_residual:], wanted
-        if last_use is None:
-            found = backward_op(*args)
-        else:
-            with last_use.offer(saved[-2], given):
-                found = backward_op(*args)
+        found = spent.offering(last_use and last_use.offer(saved[-2], given), backward_op, *args)
         return _spread(found, [i for i in varied if needs[i]], len(names))
 
     def backward_unfused(*args: Any) -> list[Tensor]:

@@ -35,8 +35,8 @@ def _fake(a: Route) -> Results:
     return tuple(a.x.new_empty((*batch, *shape), dtype=dtype) for shape, dtype in results)
 
 
-def _save(a: Route) -> tuple[Results, Backward, None]:
-    logits, probs, weights, experts, *_ = out = route_p(a)
+def _save(run: Callable[[Route], Results], a: Route) -> tuple[Results, Backward, None]:
+    logits, probs, weights, experts, *_ = out = run(a)
     # A balancing bias has no gradient, and may be updated in place before the backward pass.
     saved = Route(a.rule, a.x, a.gate, a.mask, None)
     scores = logits if a.rule.score == "sigmoid" else None

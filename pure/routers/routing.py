@@ -133,6 +133,11 @@ def checked(caller: str, routing: Routing, logits: Tensor | None = None) -> Rout
     clean_logits = logits if clean_logits is None else cast(clean_logits, logits.dtype)
     chosen = kept if chosen is None else chosen
     check.boolean("routing.chosen", chosen, experts.shape)
+    check.boolean("routing.mask", mask, experts.shape[:-1])
+    if probs.shape != logits.shape:
+        check.tensor("routing.probs", probs, logits.shape)
+    if not probs.device == mask.device == chosen.device == (device := logits.device):
+        raise check.fail(f"routing.probs, mask and chosen must be on {device}, as its logits are")
     return Routing(experts, weights, kept, logits, probs, mask, clean_logits, chosen)
 
 

@@ -8,8 +8,10 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import experts, matmul, permute, route, sketch, sort
+from puremoe.kernels.gpu import experts, matmul, means, permute, route, sketch, sort
 from puremoe.kernels.reference.experts import Backward, Experts
+from puremoe.kernels.reference.means import Backward as MeansBackward
+from puremoe.kernels.reference.means import Means
 from puremoe.kernels.reference.route import Backward as RouteBackward
 from puremoe.kernels.reference.route import Route, Rule
 from puremoe.kernels.runtime import binaries, nvrtc, runner
@@ -48,6 +50,9 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False, batch=(
     logits, probs, weights, chosen, *_, targets, sources, offsets = route.forward(choice)
     route.backward(RouteBackward(choice, *[None] * 4, probs, weights, chosen, 0, [True] * 2))
     route.top_k(logits, 2)
+    summary = Means(probs, chosen[..., 0] > 0, chosen, chosen > 0)
+    mean, _, count, _ = means.forward(summary)
+    means.backward(MeansBackward(summary, mean, count, 0, [True]))
     biases = (up[..., 0], down[..., 0]) if biased else (None, None)
     plan = targets, sources, offsets
     a = Experts(x, weights, up, biases[0], down, biases[1], *plan, activation, True)

@@ -10,17 +10,19 @@ runner._SMALL_BYTES = -1  # Give every buffer an allocation, and so bounds, of i
 
 
 def layer(tokens, dim, hidden, dtype, **options):
-    config = pm.MoEConfig(dim, hidden, 5, pm.TopK(2), **options)
+    config = pm.MoEConfig(dim, hidden, 5, **{"router": pm.TopK(2), **options})
     params = pm.init_moe(pm.key(0), config, dtype=dtype, device="cuda")
     x = torch.randn(2, tokens, dim, dtype=dtype, device="cuda")
     wild = torch.randint(-2, 9, (tokens, 2), device="cuda")
     wild[:, 1] <<= 31
+    bias = torch.zeros(5, device="cuda")
 
     def partly_dropped(logits, **_):
         return pm.Routing(wild, logits[:, :2], (wild >= 0) & (wild < 5), logits)
 
     def loss(params, x, router=None):
-        return pm.moe(params, x, config, router=router)[0].float().square().mean()
+        y, routing = pm.moe(params, x, config, router=router, mask=x[..., 0] > -1, bias=bias)
+        return y.float().square().mean() + pm.balance_loss(routing) + pm.z_loss(routing)
 
     grads, _ = grad(loss, (0, 1))(params, x)
     vmap(grad(loss), (None, 0))(params, x)
@@ -42,6 +44,7 @@ if __name__ == "__main__":
     layer(5, 1096, 264, torch.bfloat16, expert_bias=True)
     layer(100, 72, 136, torch.bfloat16, capacity=30)
     layer(3, 72, 24, torch.float16, activation="relu")
+    layer(37, 72, 24, torch.float16, router=pm.TopK(2, score="sigmoid", groups=5, keep_groups=3))
     layer(70, 72, 4104, torch.float16)
     layer(201, 140, 133, torch.bfloat16, expert_bias=True)
     layer(9, 7, 5, torch.float64, weighting="before", capacity=3)

@@ -17,7 +17,7 @@ from puremoe.kernels.runtime import nvrtc
 TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
-CUDA |= {"sketch", "compare_with_sketch"}
+CUDA |= {"sum_chunks", "finish_means", "mean_gradient", "sketch", "compare_with_sketch"}
 CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
 CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
 HOPPER = {"prepare", "product", "thin_product", "merge_groups", "merge_rows"}

@@ -176,3 +176,27 @@ def test_nan_in_what_is_dropped_or_spare_reaches_nothing(device):
     assert rows.flatten().tolist() == [1, 4, 0]
     rows[2] = math.nan
     assert pm.combine(rows, plan, x).flatten().tolist() == [1, 8, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(0, 4), (1, 1), (3, 33, 5), (2, 9001, 70), (40, 9000)], ids=str)
+@pytest.mark.parametrize("per_sequence", [False, True])
+def test_the_losses_kernels_agree_with_the_reference(shape, dtype, per_sequence):
+    logits, mask = torch.randn(shape, dtype=dtype), torch.rand(shape[:-1]) < 0.7
+    experts = torch.randint(-1, shape[-1] + 1, (*shape[:-1], 3))
+    chosen = torch.rand(experts.shape) < 0.8
+
+    def run(device):
+        z = logits.where(mask[..., None], math.nan).to(device).requires_grad_()
+        ids, kept, real = (x.to(device) for x in (experts, chosen, mask))
+        routing = pm.Routing(ids, ids.float(), kept, z, z.square(), real)
+        losses = pm.balance_loss(routing, per_sequence=per_sequence), pm.z_loss(routing)
+        grads = (
+            torch.autograd.grad(loss, x)[0]
+            for loss, x in zip(losses, (routing.probs, z), strict=True)
+        )
+        return [x.cpu() for x in (*losses, *grads)]
+
+    poison_memory("cuda")
+    torch.testing.assert_close(run("cuda"), run("cpu"), atol=0, rtol=1e-4)

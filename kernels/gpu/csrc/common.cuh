@@ -56,6 +56,14 @@ __device__ inline void await_previous_kernel() {
 
 __device__ inline i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+__device__ inline int lane() { return threadIdx.x % 32; }
+
+// The same on every lane.
+template <class Real> __device__ Real warp_sum(Real x) {
+  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  return x;
+}
+
 // The sum of x over this lane and those before it.
 template <class Integer> __device__ Integer running_sum(Integer x) {
   for (int distance = 1; distance < 32; distance *= 2) {

@@ -88,9 +88,7 @@ __device__ Wide<T> warp_dot(const Piece* x, const Piece* y, i64 pieces) {
     const Piece a = x[i], b = y[i];
     for (int j = 0; j < PACK; ++j) sum += Wide<T>(a.at[j]) * b.at[j];
   }
-  for (int distance = 16; distance > 0; distance /= 2)
-    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  return sum;
+  return warp_sum(sum);
 }
 
 // A warp to an assignment.

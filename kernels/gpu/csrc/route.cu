@@ -6,7 +6,6 @@ using Real = Wide<T>;
 
 #define LOWEST (-__int_as_float(0x7f800000))
 
-__device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int expert_at(int i) { return 32 * i + lane(); }
 
 // Integers in the order of the scores, all above zero. NaN ranks as -inf.
@@ -68,12 +67,6 @@ __device__ void choose(const Row& scores, int first, int end, int k, int (&round
 __device__ void read(const T* row, int experts, Row& scores) {
   for (int i = 0; i < SHARE; ++i)
     scores[i] = expert_at(i) < experts ? Real(row[expert_at(i)]) : Real(LOWEST);
-}
-
-__device__ Real warp_sum(Real sum) {
-  for (int distance = 16; distance > 0; distance /= 2)
-    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  return sum;
 }
 
 __device__ void softmax(Row& x) {
