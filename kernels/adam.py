@@ -4,41 +4,32 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import adam_offload, backend
-from puremoe.kernels.multi_tensor import Columns, Repeat, Table, dense, tabulate
-from puremoe.kernels.reference.adam import Rule, Scalars
+from puremoe.kernels.multi_tensor import Columns, Table, dense, tabulate
+from puremoe.kernels.reference.adam import Options, Scalars
 
 
-def update(inputs: Columns, scalars: Scalars, rule: Rule) -> list[Tensor]:
+def update(inputs: Columns, scalars: Scalars, options: Options) -> list[Tensor]:
     """New parameters, moments and residuals, one column after another."""
     device = inputs[0][0].device
     outputs = [adam_offload.empty_like(column, device) for column in inputs[1:]]
-    _run(tabulate(inputs, outputs, batched=scalars.steps.ndim > 0), scalars, rule)
+    _run(tabulate(inputs, outputs, batched=scalars.steps.ndim > 0), scalars, options)
     return [x for column in outputs for x in column]
 
 
 def update_in_place(
-    inputs: Columns, table: Table | None, scalars: Scalars, rule: Rule
-) -> Repeat | None:
-    """Overwrite all but the gradients. ``table`` saves time, where the caller has one already.
-
-    Native backends also give a way to repeat the update, which the caller follows with ``written``.
-    """
+    inputs: Columns, table: Table | None, scalars: Scalars, options: Options
+) -> None:
+    """Overwrite all but the gradients. ``table`` saves time, where the caller has one already."""
     if table is not None:
-        repeat = _run(table, scalars, rule)
+        _run(table, scalars, options)
     else:
         outputs = [list(map(dense, column)) for column in inputs[1:]]
-        repeat = _run(tabulate([inputs[0], *outputs], outputs), scalars, rule)
+        _run(tabulate([inputs[0], *outputs], outputs), scalars, options)
         for column, results in zip(inputs[1:], outputs, strict=True):
             for x, result in zip(column, results, strict=True):
                 if result is not x:
                     x.copy_(result)
-    written(inputs)
-    return repeat
-
-
-def written(inputs: Columns) -> None:
-    """Tell autograd, or a pending backward pass would use the new values and not notice."""
-    for column in inputs[1:]:
+    for column in inputs[1:]:  # Or a pending backward pass would use the new values unawares.
         torch.autograd.graph.increment_version(column)
 
 
@@ -47,10 +38,10 @@ def sum_squares(table: Table) -> Tensor:
     return backend.load("adam", table.inputs[0][0].device).sum_squares(table)
 
 
-def _run(table: Table, scalars: Scalars, rule: Rule) -> Repeat | None:
-    if rule.settings:
-        table.rows["setting"] = rule.settings
+def _run(table: Table, scalars: Scalars, options: Options) -> None:
+    if options.settings:
+        table.rows["setting"] = options.settings
     devices = [column[0].device for column in table.inputs if column]
     is_offloaded = devices[-1] != devices[0]
     kernels = adam_offload if is_offloaded else backend.load("adam", devices[0])
-    return kernels.update(table, scalars, rule)
+    kernels.update(table, scalars, options)

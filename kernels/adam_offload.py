@@ -12,7 +12,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.multi_tensor import HOST, Table, tabulate
-from puremoe.kernels.reference.adam import Rule, Scalars
+from puremoe.kernels.reference.adam import Options, Scalars
 
 BUCKET_SIZE = 2**23  # Elements: long enough to hide a bucket's Python behind its copies.
 
@@ -24,7 +24,7 @@ def empty_like(column: list[Tensor], beside: torch.device) -> list[Tensor]:
     return [torch.empty_like(x, memory_format=layout, pin_memory=pin) for x in column]
 
 
-def update(table: Table, scalars: Scalars, rule: Rule) -> None:
+def update(table: Table, scalars: Scalars, options: Options) -> None:
     (grads, params, *state), (new_params, *new_state) = table.inputs, table.outputs
     device, kernels = params[0].device, backend.load("adam", HOST)
     scalars = Scalars._make(x if x is None else x.cpu() for x in scalars)
@@ -51,7 +51,7 @@ def update(table: Table, scalars: Scalars, rule: Rule) -> None:
                 batched=bool(table.batch),
             )
             part.rows["setting"] = table.rows["setting"][bucket]
-            kernels.update(part, scalars, rule)
+            kernels.update(part, scalars, options)
             with torch.cuda.stream(up):
                 for x, result in zip(new_params[bucket], staged[1], strict=True):
                     x.copy_(result, non_blocking=True)

@@ -1,7 +1,7 @@
 """Describe many leaves in one table, so that one call of a kernel serves them all."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,6 @@ _END = struct.Struct("q")
 # Gradients, parameters, two moments and residuals; outputs have no gradients. A column holds
 # tensors of one dtype on one device: one for each leaf, or none at all.
 Columns = Sequence[list[Tensor]]
-
-# ``repeat(data, steps)`` makes an update again, on a table of the same dtypes and devices. The
-# other scalars stay as they were. It keeps no leaf alive.
-Repeat = Callable[[bytearray, Tensor], None]
 
 
 class Table(NamedTuple):

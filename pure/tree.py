@@ -84,10 +84,11 @@ def broadcast(prefix: Tree, tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
     return [values[i] for i in owners(structure, tree)]
 
 
-def owners(prefix: Structure, tree: Tree) -> list[int]:
+def owners(prefix: Structure, tree: Tree, structure: Structure | None = None) -> list[int]:
     """For each leaf of ``tree``, the number of the leaf of ``prefix`` that stands above it.
 
     They are matched by path, since an ``OrderedDict`` has its leaves in another order than a dict.
+    ``structure`` is that of ``tree``, if it is known.
     """
     flatten_up_to(prefix, tree)  # For its ValueError.
     numbers = {path: i for i, path in enumerate(prefix.paths())}
@@ -97,7 +98,8 @@ def owners(prefix: Structure, tree: Tree) -> list[int]:
             path = path[:-1]
         return numbers[path]
 
-    return [above(path) for path in flatten(tree)[1].paths()]
+    paths = (flatten(tree)[1] if structure is None else structure).paths()
+    return [numbers[path] if path in numbers else above(path) for path in paths]
 
 
 def map_parts(

@@ -12,7 +12,8 @@ from puremoe.pure import tree
 from puremoe.pure.checks import Checker, dtensor_problem
 from puremoe.pure.optim.norm import total
 from puremoe.pure.optim.primitives import sum_squares
-from puremoe.pure.optim.recipe import Scalar, check_scalar
+from puremoe.pure.optim.recipe import check_scalar
+from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import batch_size, check_callable, take_tensors
 from puremoe.transforms.gradients import check_differentiable, check_scalar_loss, value_and_grad

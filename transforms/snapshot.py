@@ -32,7 +32,6 @@ from torch import Tensor
 
 from puremoe.kernels.runtime import graphs
 from puremoe.pure import internals
-from puremoe.pure.optim.shortcut import Recent
 from puremoe.transforms.usage import EVERY, Usage, is_library, names_in
 
 Read = Callable[[], Any]
@@ -221,5 +220,5 @@ def _slots(x: Any) -> list[str]:
 
 
 def _is_a_cache(x: Any) -> bool:
-    """What an optimizer, a graph or the compiler keeps between calls changes no result."""
-    return isinstance(x, (Recent, Snapshot)) or internals.is_machinery(x)
+    """What a graph or the compiler keeps between calls changes no result."""
+    return isinstance(x, Snapshot) or internals.is_machinery(x)

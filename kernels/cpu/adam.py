@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.cpu import library
-from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dtypes, extent
-from puremoe.kernels.reference.adam import Rule, Scalars
+from puremoe.kernels.multi_tensor import HOST, Table, dtypes, extent
+from puremoe.kernels.reference.adam import Options, Scalars
 
 _CHUNK = 2**16
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # As in csrc/lanes.h.
 
 
-def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
-    options = scalars.hyper.shape[-1], *rule[1:], *map(_DTYPES.index, dtypes(table.inputs))
-    members = prod(table.batch)
-
-    def run(data: bytearray, steps: Tensor) -> None:
-        held = [x if x is None else x.cpu().contiguous() for x in scalars._replace(steps=steps)]
-        _call("update", data, members, *(0 if x is None else x.data_ptr() for x in held), *options)
-
-    run(table.data, scalars.steps)
-    return run
+def update(table: Table, scalars: Scalars, options: Options) -> None:
+    held = [x if x is None else x.cpu().contiguous() for x in scalars]
+    recipe = (
+        *(0 if x is None else x.data_ptr() for x in held),
+        scalars.rates.shape[-1],
+        *options[1:],
+    )
+    _call(
+        "update", table.data, prod(table.batch), *recipe, *map(_DTYPES.index, dtypes(table.inputs))
+    )
 
 
 def sum_squares(table: Table) -> Tensor:

@@ -8,9 +8,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import HOST, Repeat, Table, dense, dtypes, extent
+from puremoe.kernels.multi_tensor import HOST, Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.adam import Rule, Scalars
+from puremoe.kernels.reference.adam import Options, Scalars
 from puremoe.kernels.runtime import driver
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv, launch
 
@@ -20,32 +20,25 @@ THREADS = 64
 SHORT_CHUNK, LONG_CHUNK = 512, 2048
 NORM_CHUNK = 8192
 
-_WORK, _RECIPE = struct.Struct("3q"), struct.Struct("7q")  # As in csrc/adam.cuh.
+_WORK, _RECIPE = struct.Struct("3q"), struct.Struct("8q")  # As in csrc/adam.cuh.
 
 
-def update(table: Table, scalars: Scalars, rule: Rule) -> Repeat:
+def update(table: Table, scalars: Scalars, options: Options) -> None:
     device, members = table.inputs[0][0].device, prod(table.batch)
     read = sum([column[0].itemsize for column in table.inputs if column])
     chunk = SHORT_CHUNK if read >= 12 else LONG_CHUNK
     slots = sum([bool(column) << i for i, column in enumerate(table.inputs[2:])])
     code = kernel("update", chunk, *dtypes(table.inputs), slots)
-    options = scalars.hyper.shape[-1], *rule[1:]
-    hyper, squares = _carried(scalars.hyper, device), _carried(scalars.squares, device)
-
-    def run(data: bytearray, steps: Tensor) -> None:
-        carried = hyper, _carried(steps, device), squares
-        memory, parcel = _send(b"".join([data, *(part for part, _ in carried)]), code, device)
-        address, pointers = _address(memory) + len(data), []
-        for part, x in carried:
-            pointers.append(address if part else _address(x))
-            address += len(part)
-        leaves, chunks = extent(data, chunk)
-        work = _WORK.pack(_address(memory), leaves, chunks)
-        recipe = _RECIPE.pack(*pointers, *options)
-        launch(code, device, members * chunks, THREADS, work, recipe, parcel)
-
-    run(table.data, scalars.steps)
-    return run
+    carried = [_carried(x, device) for x in scalars]
+    memory, parcel = _send(b"".join([table.data, *(part for part, _ in carried)]), code, device)
+    address, pointers = _address(memory) + len(table.data), []
+    for part, x in carried:
+        pointers.append(address if part else _address(x))
+        address += len(part)
+    leaves, chunks = extent(table.data, chunk)
+    work = _WORK.pack(_address(memory), leaves, chunks)
+    recipe = _RECIPE.pack(*pointers, scalars.rates.shape[-1], *options[1:])
+    launch(code, device, members * chunks, THREADS, work, recipe, parcel)
 
 
 def sum_squares(table: Table) -> Tensor:

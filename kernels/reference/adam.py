@@ -1,6 +1,6 @@
 """The optimizer's arithmetic in plain torch. It is also the form that gets differentiated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,28 +10,32 @@ from torch import Tensor
 from puremoe.kernels import precision
 from puremoe.kernels.multi_tensor import Columns, Table, dtypes
 
+# From a leaf's number, gradient and parameter to its direction and the tensors of its new state.
+Direction = Callable[[int, Tensor, Tensor], tuple[Tensor, list[Tensor]]]
+
 
 class Scalars(NamedTuple):
     """What all leaves share. Under ``vmap`` each starts with the batch axis."""
 
-    hyper: Tensor  # float64: b1, b2, eps, 1 / loss scale, max norm; then pairs of rate and decay.
+    hyper: Tensor  # float64: b1, b2, eps, 1 / loss scale, max norm, weight decay.
+    rates: Tensor  # float64
     steps: Tensor  # int64: those taken before this one.
     squares: Tensor | None  # float64: the gradients' squared norm, still scaled.
 
 
-class Rule(NamedTuple):
+class Options(NamedTuple):
     """What a step knows before it runs."""
 
-    settings: list[int]  # Each leaf's pair of rate and decay; empty if there is only one pair.
+    settings: list[int]  # Twice each leaf's rate's number, plus 1 if it does not decay; or empty.
     decoupled: bool
     bias_correction: bool
     skip_nonfinite: bool
 
 
-def update(table: Table, scalars: Scalars, rule: Rule) -> None:
-    rule = rule._replace(settings=table.rows["setting"].tolist())
+def update(table: Table, scalars: Scalars, options: Options) -> None:
+    options = options._replace(settings=table.rows["setting"].tolist())
     outputs = zip(*filter(None, table.outputs), strict=True)
-    for leaf, results in zip(outputs, updated(table.inputs, scalars, rule), strict=True):
+    for leaf, results in zip(outputs, with_moments(table.inputs, scalars, options), strict=True):
         for x, result in zip(leaf, results, strict=True):
             x.copy_(result)
 
@@ -49,43 +53,79 @@ def summed_squares(grads: Sequence[Tensor], batch_axes: int) -> Tensor:
     return reduce(torch.add, map(one, grads))
 
 
-def updated(inputs: Columns, scalars: Scalars, rule: Rule) -> Iterator[list[Tensor]]:
-    """Each leaf's new parameter and state. Without ``nu`` this is SGD, and b1 its momentum."""
-    grads, params, mu, nu, residual = inputs
-    device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
-    common, pairs = _coefficients(scalars, rule, device, wide)
+def updated(
+    grads: Sequence[Tensor],
+    params: Sequence[Tensor],
+    states: Sequence[Sequence[Tensor]],
+    residuals: Sequence[Tensor],
+    scalars: Scalars,
+    options: Options,
+    direction: Direction,
+) -> Iterator[tuple[Tensor, list[Tensor], list[Tensor]]]:
+    """Unscale, clip, decay and skip around any rule: each leaf's parameter, state and residual."""
+    device = params[0].device
+    wide = precision.wide(params[0].dtype, *(x.dtype for x in (*states[0], *residuals[:1])))
+    scale, skips = (x.to(device) for x in _scale_and_skip(scalars, options, device, wide))
+    numbers = [
+        x.to(precision.double_device(device)) for x in (scalars.hyper[..., 5:], scalars.rates)
+    ]
+    decays, *rates = torch.cat(numbers, -1).to(wide).to(device).unbind(-1)
 
     for i, (g, p) in enumerate(zip(grads, params, strict=True)):
-        at = 2 * rule.settings[i] if rule.settings else 0
-        values = [*common, *pairs[at : at + 2]]
-        if scalars.steps.ndim:
-            values = [x.reshape(len(x), *[1] * (p.ndim - 1)) for x in values]
-        b1, a1, c1, b2, a2, root_c2, eps, grad_scale, skip, lr, decay = values
+        rate, is_spared = divmod(options.settings[i], 2) if options.settings else (0, 0)
+        lr, decay, grad_scale, skip = _like(p, rates[rate], decays, scale, skips)
         w = p.to(wide)
-        if residual:  # One that does not round back to p is from before someone else wrote p.
-            exact = w + residual[i].to(device, wide)
+        if residuals:  # One that does not round back to p is from before someone else wrote p.
+            exact = w + residuals[i].to(device, wide)
             w = exact.where(exact.to(p.dtype) == p, w)
-        g = (torch.where(skip, 0, g) if rule.skip_nonfinite else g).to(wide) * grad_scale
-        if not rule.decoupled:
+        g = (torch.where(skip, 0, g) if options.skip_nonfinite else g).to(wide) * grad_scale
+        if not (options.decoupled or is_spared):
             g = g + decay * _finite_part(w)
-        direction, new = g, []
-        if nu:
-            m = b1 * mu[i].to(device, wide) + a1 * g
-            v = b2 * nu[i].to(device, wide) + a2 * g * g
-            direction, new = m / c1 / (root(v) / root_c2 + eps), [m, v]
-            if nu[i].dtype == torch.float16:  # Rounded up where it is coarse; adam.cuh says why.
-                new = [m, torch.where(v < 2**-14, v + 2**-25 * (1 + 2**-22), v)]
-        elif mu:
-            direction = b1 * mu[i].to(device, wide) + g
-            new = [direction]
-        w = w - lr * (direction + decay * _finite_part(w) if rule.decoupled else direction)
+        move, state = direction(i, g, w)
+        w = w - lr * (
+            move + decay * _finite_part(w) if options.decoupled and not is_spared else move
+        )
         rounded = w.to(p.dtype)
-        new = [rounded, *new, _finite_part(w - rounded.to(wide))] if residual else [rounded, *new]
-        old = [column[i] for column in inputs[1:] if column]
+        old, new = [p, *states[i]], [rounded, *state]
+        if residuals:
+            old, new = [*old, residuals[i]], [*new, _finite_part(w - rounded.to(wide))]
         new = [y.to(x.device, x.dtype) for x, y in zip(old, new, strict=True)]
-        if rule.skip_nonfinite:
+        if options.skip_nonfinite:
             new = [torch.where(skip.to(x.device), x, y) for x, y in zip(old, new, strict=True)]
-        yield new
+        yield new[0], new[1 : 1 + len(state)], new[1 + len(state) :]
+
+
+def with_moments(inputs: Columns, scalars: Scalars, options: Options) -> Iterator[list[Tensor]]:
+    """``updated`` by Adam's rule. Without ``nu`` it is SGD's, and b1 its momentum."""
+    grads, params, mu, nu, residuals = inputs
+    device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
+    place = precision.double_device(device)  # In float64, since the betas are near 1.
+    hyper, t = scalars.hyper.to(place), scalars.steps.to(place).double()[..., None] + 1
+    betas = hyper[..., :2]
+    corrections = 1 - betas**t if options.bias_correction else torch.ones_like(betas)
+    numbers = torch.cat([hyper[..., :3], 1 - betas, corrections], -1).to(wide).to(device).unbind(-1)
+
+    def direction(i: int, g: Tensor, w: Tensor) -> tuple[Tensor, list[Tensor]]:
+        b1, b2, eps, a1, a2, c1, c2 = _like(w, *numbers)
+        if not nu:
+            m = b1 * mu[i].to(device, wide) + g if mu else g
+            return m, [m] if mu else []
+        m = b1 * mu[i].to(device, wide) + a1 * g
+        v = stored = b2 * nu[i].to(device, wide) + a2 * g * g
+        if nu[i].dtype == torch.float16:  # Rounded up where it is coarse; adam.cuh says why.
+            stored = torch.where(v < 2**-14, v + 2**-25 * (1 + 2**-22), v)
+        return m / c1 / (root(v) / c2.sqrt() + eps), [m, stored]
+
+    states = [[column[i] for column in (mu, nu) if column] for i in range(len(params))]
+    for p, state, residual in updated(
+        grads, params, states, residuals, scalars, options, direction
+    ):
+        yield [p, *state, *residual]
+
+
+def _like(p: Tensor, *scalars: Tensor) -> Sequence[Tensor]:
+    """Under ``vmap`` each has a value for each member of the batch."""
+    return [x.reshape(len(x), *[1] * (p.ndim - 1)) if x.ndim else x for x in scalars]
 
 
 def _finite_part(x: Tensor) -> Tensor:
@@ -93,26 +133,19 @@ def _finite_part(x: Tensor) -> Tensor:
     return x.where(x.isfinite(), 0)
 
 
-def _coefficients(
-    scalars: Scalars, rule: Rule, device: torch.device, wide: torch.dtype
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Those of every leaf, then the pairs. Worked out in float64, since the betas are near 1."""
+def _scale_and_skip(
+    scalars: Scalars, options: Options, device: torch.device, wide: torch.dtype
+) -> tuple[Tensor, Tensor]:
     place = precision.double_device(device)
-    hyper = scalars.hyper.to(place)
-    betas, grad_scale = hyper[..., :2], hyper[..., 3]
-    t = scalars.steps.to(place).double()[..., None] + 1
+    scale, max_norm = scalars.hyper.to(place)[..., 3:5].unbind(-1)
     skip = torch.zeros_like(scalars.steps, dtype=torch.bool, device=place)
     if scalars.squares is not None:
         norm = root(scalars.squares.to(place))
-        if rule.skip_nonfinite:
+        if options.skip_nonfinite:
             skip = ~norm.isfinite()
             norm = torch.where(skip, 0, norm)
-        grad_scale = grad_scale * clip_factor(norm * grad_scale, hyper[..., 4])
-    b1, b2, eps, _, _, *pairs = hyper.to(wide).to(device).unbind(-1)
-    a1, a2 = (1 - betas).to(wide).unbind(-1)
-    c1, c2 = (1 - betas**t if rule.bias_correction else torch.ones_like(betas)).to(wide).unbind(-1)
-    common = b1, a1, c1, b2, a2, c2.sqrt(), eps, grad_scale.to(wide), skip
-    return [x.to(device) for x in common], pairs
+        scale = scale * clip_factor(norm * scale, max_norm)
+    return scale.to(wide), skip
 
 
 def clip_factor(norm: Tensor, max_norm: Tensor | float) -> Tensor:

@@ -3,7 +3,6 @@
 Given the ``axis`` that ``moe`` was, a loss is that of all its ranks' tokens together, replicated.
 """
 
-
 import torch
 from torch import Tensor
 

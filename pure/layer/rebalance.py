@@ -178,6 +178,8 @@ def _move(x: Tensor, order: Tensor | None, spec: P, name: str) -> Tensor:
     if order is None:
         return x
     _check.tensor(name, x)
+    if x.ndim == 0 and name != "x":  # A rule's statistic of a whole leaf.
+        return x
     axes = spec.dims[0] if spec.dims else ()
     n = group_of(_check.caller, axes).size if axes else 1
     if x.ndim == 0 or len(x) * n != len(order):

@@ -2,7 +2,8 @@
 
 from puremoe.pure.optim.loss_scale import LossScale, init_loss_scale, update_loss_scale
 from puremoe.pure.optim.norm import clip_by_global_norm, global_norm
-from puremoe.pure.optim.optimizers import Optimizer, adam, adamw, sgd
+from puremoe.pure.optim.optimizers import Optimizer, adam, adamw, optimizer, sgd
+from puremoe.pure.optim.rules import UpdateRule
 from puremoe.pure.optim.schedules import constant_schedule, cosine_schedule, warmup_schedule
 from puremoe.pure.optim.state import OptimizerState
 
@@ -10,6 +11,7 @@ __all__ = [
     "LossScale",
     "Optimizer",
     "OptimizerState",
+    "UpdateRule",
     "adam",
     "adamw",
     "clip_by_global_norm",
@@ -17,6 +19,7 @@ __all__ = [
     "cosine_schedule",
     "global_norm",
     "init_loss_scale",
+    "optimizer",
     "sgd",
     "update_loss_scale",
     "warmup_schedule",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.overlap import find_overlap, may_overlap_itself
+from puremoe.pure import tree
 from puremoe.pure.optim.groups import Leaves
 from puremoe.pure.primitive import Operation, primitive
 
@@ -20,13 +21,13 @@ def check_donation(caller: str, leaves: Leaves, *, has_memory: bool) -> Tensor |
 
     While compiling it returns True in a tensor. Use that, or the compiler will drop the check.
     """
-    places = [
-        (c, i)
+    found = [
+        ((c, i), x)
         for c in (1, 2, 3, 4, 0)
-        for i, x in enumerate(leaves.columns[c])
-        if isinstance(x, Tensor)
+        for i, entry in enumerate(leaves.columns[c])
+        for x in ([entry] if isinstance(entry, Tensor) else tree.leaves(entry))
     ]
-    tensors = [leaves.columns[c][i] for c, i in places]
+    places, tensors = [place for place, _ in found], [x for _, x in found]
     first_read = len(tensors) - len(leaves.columns[0])
     written, read = tensors[:first_read], tensors[first_read:]
     for place, x in zip(places, written, strict=False):

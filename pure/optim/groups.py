@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import Columns, Table
-from puremoe.pure import tree
+from puremoe.kernels.cpu import survey as native
+from puremoe.kernels.multi_tensor import ROW, Columns, Table, pack
+from puremoe.pure import internals, tree
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.recipe import Recipe, difference
 from puremoe.pure.optim.state import (
     SLOTS,
     OptimizerState,
     float_problem,
-    slot_dtypes,
+    has_residual,
+    is_nothing,
     state_device,
+    state_dtype,
 )
 from puremoe.pure.tree import Structure, Tree
 
@@ -68,6 +72,22 @@ def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
     return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
 
 
+def survey(recipe: Recipe, leaves: Leaves) -> list[Group] | None:
+    """The groups with their tables, if C++ finds all leaves ordinary and safe to overwrite."""
+    if not leaves.columns[0] or not (
+        found := native.survey(leaves.columns, internals.impl_offset())
+    ):
+        return None
+    data, members = found[0], native.alike(found[1])
+    groups = []
+    for positions in members:
+        check_leaf(recipe, leaves, positions[0])  # The rest are like it.
+        columns = select(leaves, positions)
+        own = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
+        groups.append(Group(positions, columns, Table(columns, columns[1:], own)))
+    return groups
+
+
 def check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
     def fail(column: int, problem: str) -> ValueError:
         problem = problem.replace("<param>", leaves.path(1, i))
@@ -79,10 +99,12 @@ def check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
         raise fail(1, problem)
     if problem := float_problem(g) or _mismatch(g, p, p.device):
         raise fail(0, problem)
-    device = state_device(recipe, p)
-    for c, dtype in enumerate(slot_dtypes(recipe, p), 2):
+    device, dtype, moments = state_device(recipe, p), state_dtype(recipe, p), recipe.rule.moments
+    # The user's own rule has any state, and checks that itself.
+    kept = {2: moments.count > 0, 3: moments.count > 1} if moments else {3: False}
+    for c, is_kept in {**kept, 4: has_residual(recipe, p)}.items():
         x: Any = leaves.columns[c][i] if leaves.columns[c] else ()
-        if dtype is None:
+        if not is_kept:
             if not is_nothing(x):
                 raise fail(c, "is not used, so it must be ()")
         elif problem := float_problem(x) or _mismatch(x, p, device):
@@ -101,12 +123,8 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
 
 def select(leaves: Leaves, positions: Sequence[int]) -> Columns:
     def pick(column: list[Any]) -> list[Tensor]:
-        if not column or is_nothing(column[positions[0]]):
+        if not column or all(is_nothing(column[i]) for i in positions):  # It stops at a tensor.
             return []
         return column if len(positions) == len(column) else [column[i] for i in positions]
 
     return [pick(column) for column in leaves.columns]
-
-
-def is_nothing(x: Any) -> bool:
-    return isinstance(x, tuple) and not x

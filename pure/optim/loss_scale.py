@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.pure.optim.recipe import Scalar, check_scalar
+from puremoe.pure.optim.recipe import check_scalar
+from puremoe.pure.optim.rules import Scalar
 
 
 class LossScale(NamedTuple):

@@ -11,7 +11,8 @@ from puremoe.kernels.precision import double, double_device, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import tree
 from puremoe.pure.optim.primitives import sum_squares
-from puremoe.pure.optim.recipe import Scalar, check_scalar
+from puremoe.pure.optim.recipe import check_scalar
+from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import float_problem
 from puremoe.pure.sharding.collectives import psum, pvary
 from puremoe.pure.sharding.specs import leaf_specs

@@ -1,4 +1,4 @@
-"""Adam, AdamW and SGD."""
+"""Adam, AdamW and SGD, and the same around your own rule."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from puremoe.pure.optim.recipe import Recipe, Scalar, Schedule, check_recipe
-from puremoe.pure.optim.shortcut import Recent
+from puremoe.pure.optim.recipe import Recipe, Schedule, check_recipe
+from puremoe.pure.optim.rules import Moments, Scalar, UpdateRule
 from puremoe.pure.optim.state import OptimizerState, init
 from puremoe.pure.optim.step import step
 from puremoe.pure.tree import Tree
@@ -29,9 +29,10 @@ class Step(Protocol):
 
 
 class Optimizer(NamedTuple):
-    """Two pure functions. Your own may keep any pytree as their state.
+    """Two pure functions. ``optimizer`` makes them from a rule; ones that you write by hand may
+    keep any pytree as their state.
 
-    If no entry's update needs another entry, set ``step.elementwise = True``. ``shard_optimizer``
+    If such a step treats each entry alone, set ``step.elementwise = True``. ``shard_optimizer``
     then runs it on shards, with ``specs``, instead of on whole values.
 
     Attributes:
@@ -87,8 +88,9 @@ def adamw(
     >>> optimizer.step(params, {"w": torch.tensor([5.0, -5.0])}, optimizer.init(params))[0]
     {'w': tensor([0.9000, 1.1000])}
     """
-    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
-    return _optimizer(Recipe("adamw", lr, weight_decay, *options, b1, b2, eps, bias_correction))
+    rule = Moments(2, b1, b2, eps, bias_correction)
+    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
+    return _around(Recipe("adamw", rule, lr, weight_decay, True, *options))
 
 
 def adam(
@@ -109,8 +111,9 @@ def adam(
 
     The other arguments are those of ``adamw``.
     """
-    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
-    return _optimizer(Recipe("adam", lr, weight_decay, *options, b1, b2, eps, bias_correction))
+    rule = Moments(2, b1, b2, eps, bias_correction)
+    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
+    return _around(Recipe("adam", rule, lr, weight_decay, False, *options))
 
 
 def sgd(
@@ -132,10 +135,35 @@ def sgd(
     >>> optimizer.step(w, torch.tensor([5.0, -5.0]), optimizer.init(w))[0]
     tensor([0.5000, 1.5000])
     """
-    options = (state_dtype, decay_mask, max_grad_norm, skip_nonfinite, offload)
-    return _optimizer(Recipe("sgd", lr, weight_decay, *options, momentum))
+    rule = Moments(1 if isinstance(momentum, Tensor) or momentum != 0 else 0, momentum)
+    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
+    return _around(Recipe("sgd", rule, lr, weight_decay, False, *options))
 
 
-def _optimizer(recipe: Recipe) -> Optimizer:
+def optimizer(
+    rule: UpdateRule,
+    lr: Scalar | Schedule | Tree,
+    *,
+    weight_decay: Scalar = 0.0,
+    decay_mask: Tree | Callable[[Tree], Tree] = None,
+    max_grad_norm: Scalar | None = None,
+    skip_nonfinite: bool = False,
+) -> Optimizer:
+    """Your own rule, with the options and the decoupled decay of ``adamw``.
+
+    Its state for each parameter is kept in ``mu``.
+
+    >>> sign = UpdateRule(lambda p: (), lambda g, state, p, count: (g.sign(), state), True)
+    >>> descent, w = optimizer(sign, 0.1), torch.ones(2)
+    >>> descent.step(w, torch.tensor([5.0, -5.0]), descent.init(w))[0]
+    tensor([0.9000, 1.1000])
+    """
+    if not isinstance(rule, UpdateRule):
+        raise TypeError(f"optimizer: rule is a {type(rule).__name__}; pass an UpdateRule")
+    options = decay_mask, max_grad_norm, skip_nonfinite
+    return _around(Recipe("optimizer", rule, lr, weight_decay, True, *options))
+
+
+def _around(recipe: Recipe) -> Optimizer:
     check_recipe(recipe)
-    return Optimizer(partial(init, recipe), partial(step, recipe, Recent()))
+    return Optimizer(partial(init, recipe), partial(step, recipe))

@@ -12,7 +12,7 @@ from torch import Tensor
 from puremoe.kernels import adam
 from puremoe.kernels.multi_tensor import Columns, tabulate
 from puremoe.kernels.precision import double
-from puremoe.kernels.reference.adam import Rule, Scalars, summed_squares, updated
+from puremoe.kernels.reference.adam import Options, Scalars, summed_squares, with_moments
 from puremoe.pure.primitive import batch_at, primitive
 
 
@@ -22,18 +22,22 @@ def _fold(xs: Sequence[Any], dims: Any, size: int, is_batched: bool) -> list[Any
     return [x.flatten(0, 1) if is_batched and x is not None else x for x in moved]
 
 
-def _operands(args: Sequence[Any]) -> tuple[Columns, Scalars, Rule]:
-    return args[:5], Scalars(*args[5:8]), Rule(*args[8:])
+def _operands(args: Sequence[Any]) -> tuple[Columns, Scalars, Options]:
+    return args[:5], Scalars(*args[5:9]), Options(*args[9:])
 
 
-def _update_unfused(*args: Any) -> list[Tensor]:
-    return [x for column in zip(*updated(*_operands(args)), strict=True) for x in column]
+def _update_unfused(inputs: Columns, scalars: Scalars, options: Options) -> list[Tensor]:
+    rows = with_moments(inputs, scalars, options)
+    return [x for column in zip(*rows, strict=True) for x in column]
 
 
-def _update_batch(size: int, dims: Any, *args: Any) -> tuple[list[Tensor], int]:
-    inner = batch_at(args[6], dims[6], size).shape[1:]
-    columns = [_fold(*pair, size, bool(inner)) for pair in zip(args[:5], dims[:5], strict=True)]
-    results = update(*columns, *_fold(args[5:8], dims[5:8], size, bool(inner)), *args[8:])
+def _update_batch(
+    size: int, dims: Any, inputs: Columns, scalars: Scalars, options: Options
+) -> tuple[list[Tensor], int]:
+    input_dims, scalar_dims = dims[:5], dims[5:9]
+    inner = batch_at(scalars.steps, scalar_dims[2], size).shape[1:]
+    columns = [_fold(*pair, size, bool(inner)) for pair in zip(inputs, input_dims, strict=True)]
+    results = update(*columns, *_fold(scalars, scalar_dims, size, bool(inner)), *options)
     return [x.unflatten(0, (size, *inner)) for x in results] if inner else results, 0
 
 
@@ -41,12 +45,12 @@ def _update_batch(size: int, dims: Any, *args: Any) -> tuple[list[Tensor], int]:
 # one batch axis that every other tensor then starts with.
 update = primitive(
     "optimizer_update(Tensor[] grads, Tensor[] params, Tensor[] mu, Tensor[] nu, "
-    "Tensor[] residual, Tensor hyper, Tensor count, Tensor? squares, int[] settings, "
-    "bool decoupled, bool bias_correction, bool skip_nonfinite) -> Tensor[]",
+    "Tensor[] residual, Tensor hyper, Tensor rates, Tensor count, Tensor? squares, "
+    "int[] settings, bool decoupled, bool bias_correction, bool skip_nonfinite) -> Tensor[]",
     kernel=lambda *args: adam.update(*_operands(args)),
     fake=lambda *args: [x.new_empty(x.shape) for column in args[1:5] for x in column],
-    batch=_update_batch,
-    unfused=_update_unfused,
+    batch=lambda size, dims, *args: _update_batch(size, dims, *_operands(args)),
+    unfused=lambda *args: _update_unfused(*_operands(args)),
 )
 
 

@@ -1,4 +1,4 @@
-"""An optimizer's hyperparameters: their checks, and the vector in which a kernel gets them."""
+"""An optimizer's hyperparameters: their checks, and the vectors in which a kernel gets them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,45 +13,25 @@ from torch import Tensor
 from puremoe.kernels.precision import FLOATS, double, double_device
 from puremoe.pure import tree
 from puremoe.pure.checks import dtensor_problem
-from puremoe.pure.tree import Tree
+from puremoe.pure.optim.rules import Moments, Scalar, UpdateRule
+from puremoe.pure.tree import Structure, Tree
 
-Scalar = float | Tensor
 Schedule = Callable[[Tensor], Scalar]
 
 
 class Recipe(NamedTuple):
-    """The arguments of ``adam``, ``adamw`` or ``sgd``. Momentum goes by the name of ``b1``."""
+    """A rule, and the options that every optimizer has."""
 
     name: str
+    rule: UpdateRule | Moments
     lr: Tree
     weight_decay: Scalar
-    state_dtype: torch.dtype | None
+    decoupled: bool
     decay_mask: Tree
     max_grad_norm: Scalar | None
     skip_nonfinite: bool
-    offload: bool
-    b1: Scalar
-    b2: Scalar = 0.0
-    eps: Scalar = 0.0
-    bias_correction: bool = False
-
-
-def moments(recipe: Recipe) -> int:
-    """How many running means are kept."""
-    if recipe.name != "sgd":
-        return 2
-    return 1 if isinstance(recipe.b1, Tensor) or recipe.b1 != 0 else 0
-
-
-def is_constant(recipe: Recipe) -> bool:
-    """Whether all leaves get the same numbers at every step, whatever the gradients' norm."""
-    numbers = recipe.lr, recipe.weight_decay, recipe.b1, recipe.b2, recipe.eps
-    return (
-        recipe.decay_mask is None
-        and recipe.max_grad_norm is None
-        and not recipe.skip_nonfinite
-        and all(isinstance(x, (int, float)) for x in numbers)
-    )
+    state_dtype: torch.dtype | None = None
+    offload: bool = False
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -61,9 +41,10 @@ def check_recipe(recipe: Recipe) -> None:
     for i, rate in enumerate(tree.leaves(recipe.lr)):
         if not callable(rate) and scalar_problem(rate):
             check_scalar(name, tree.paths(recipe.lr, "lr")[i], rate)
-    check_scalar(name, "momentum" if name == "sgd" else "b1", recipe.b1, below=1)
-    check_scalar(name, "b2", recipe.b2, below=1)
-    check_scalar(name, "eps", recipe.eps)
+    if moments := recipe.rule.moments:
+        check_scalar(name, "momentum" if name == "sgd" else "b1", moments.b1, below=1)
+        check_scalar(name, "b2", moments.b2, below=1)
+        check_scalar(name, "eps", moments.eps)
     check_scalar(name, "weight_decay", recipe.weight_decay)
     if recipe.max_grad_norm is not None:
         check_scalar(name, "max_grad_norm", recipe.max_grad_norm, below=None)
@@ -118,11 +99,21 @@ def check_scalar(caller: str, name: str, value: Any, *, below: float | None = ma
         raise ValueError(f"{caller}: {name} {problem}")
 
 
-def settings(recipe: Recipe, params: Tree, count: Tensor) -> tuple[list[Scalar], list[int]]:
-    """Pairs of rate and decay, end to end; and each leaf's pair, unless there is only one."""
-    if recipe.decay_mask is None and isinstance(recipe.lr, (float, Tensor)):
-        return [recipe.lr, recipe.weight_decay], []
-    rates, structure = tree.flatten(recipe.lr)
+def settings(
+    recipe: Recipe, params: Tree, structure: Structure, count: Tensor
+) -> tuple[list[Scalar], list[int]]:
+    """The rates, and each leaf's setting as in ``Options``, unless all have the first."""
+
+    def owners(name: str, prefix: Tree, its: Structure) -> list[int]:
+        try:
+            return tree.owners(its, params, structure)
+        except ValueError:
+            raise ValueError(
+                f"{recipe.name}.step: {name} must have the structure of params, or of its top "
+                f"levels, but {difference(prefix, name, params, prefix=True)}"
+            ) from None
+
+    rates, of_rates = tree.flatten(recipe.lr)
     evaluated: list[tuple[Schedule, Scalar]] = []  # Many leaves may share one schedule.
     for i, rate in enumerate(rates):
         if callable(rate):
@@ -131,29 +122,30 @@ def settings(recipe: Recipe, params: Tree, count: Tensor) -> tuple[list[Scalar],
             if not known:
                 check_scalar(f"{recipe.name}.step", "the schedule's result", rates[i])
                 evaluated.append((rate, rates[i]))
-    if recipe.decay_mask is None and structure.is_leaf():
-        return [rates[0], recipe.weight_decay], []
-
-    numbered = tree.unflatten(structure, range(len(rates)))
-    chosen = _per_leaf(recipe, "lr", numbered, params)
+    chosen = [] if of_rates.is_leaf() else [2 * i for i in owners("lr", recipe.lr, of_rates)]
     if recipe.decay_mask is None:
-        return [x for rate in rates for x in (rate, recipe.weight_decay)], chosen
+        return rates, chosen
+
     mask = recipe.decay_mask(params) if callable(recipe.decay_mask) else recipe.decay_mask
-    decays = _per_leaf(recipe, "decay_mask", mask, params)
+    flags, of_mask = tree.flatten(mask)
+    decays = [flags[i] for i in owners("decay_mask", mask, of_mask)]
     for i, decay in enumerate(decays):
-        if not isinstance(decay, bool):
+        if type(decay) is not bool:
             raise TypeError(
                 f"{recipe.name}.step: decay_mask gives {decay!r} for "
                 f"{tree.paths(params, 'params')[i]}, but must give True or False"
             )
-    pairs = [x for rate in rates for x in (rate, 0.0, rate, recipe.weight_decay)]
-    return pairs, [2 * i + int(decay) for i, decay in zip(chosen, decays, strict=True)]
+    pairs = zip(chosen or [0] * len(decays), decays, strict=True)
+    return rates, [rate if decay else rate + 1 for rate, decay in pairs]
 
 
-def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
-    """A float64 vector, on ``device`` unless the tensors among ``values`` agree on another."""
+def stack(values: Sequence[Scalar], device: torch.device, *, for_kernel: bool) -> Tensor:
+    """A float64 vector, on ``device`` unless the tensors among ``values`` agree on another.
+
+    A kernel takes plain numbers from the host, among its launch's parameters.
+    """
     devices = {x.device for x in values if isinstance(x, Tensor)}
-    if not devices:
+    if for_kernel and not devices:
         return torch.from_numpy(np.array(values, dtype=np.float64))
     device = double_device(devices.pop() if len(devices) == 1 else device)
     # Numbers are filled in where they are needed: a copy from the host would wait for the device.
@@ -162,17 +154,6 @@ def stack(values: Sequence[Scalar], device: torch.device) -> Tensor:
     return torch.stack(
         [double(x).to(device) if isinstance(x, Tensor) else filled[x] for x in values]
     )
-
-
-def _per_leaf(recipe: Recipe, name: str, prefix: Tree, params: Tree) -> list[Any]:
-    values, structure = tree.flatten(prefix)
-    try:
-        return [values[i] for i in tree.owners(structure, params)]
-    except ValueError:
-        raise ValueError(
-            f"{recipe.name}.step: {name} must have the structure of params, or of its top levels, "
-            f"but {difference(prefix, name, params, prefix=True)}"
-        ) from None
 
 
 def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) -> str:

@@ -14,8 +14,9 @@ from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Leaves
 from puremoe.pure.optim.optimizers import Optimizer
 from puremoe.pure.optim.recipe import difference
-from puremoe.pure.optim.state import OptimizerState, float_problem
+from puremoe.pure.optim.state import SLOTS, OptimizerState, float_problem
 from puremoe.pure.optim.step import have_memory, is_transformed
+from puremoe.pure.optim.step import step as rule_step
 from puremoe.pure.optim.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
@@ -47,39 +48,45 @@ def state_specs(state: Tree, specs: Tree) -> Tree:
     Each part of the state that has the parameters' structure gets theirs. Scalars, and all that
     lies outside such a part, are replicated.
     """
-    if isinstance(state, OptimizerState):
-        slots = [specs if tree.leaves(x) else P() for x in (state.mu, state.nu, state.residual)]
-        return OptimizerState(P(), *slots, P())  # type: ignore[arg-type, call-arg]
 
     def of_part(part: Tree) -> Tree:
         leaves, structure = tree.flatten(part)
         pairs = zip(leaves, leaf_specs("state_specs", specs, part, "state"), strict=True)
         return tree.unflatten(structure, [spec if _shape(x) else P() for x, spec in pairs])
 
+    if isinstance(state, OptimizerState):
+        return _for_slots(of_part, state)
     return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, specs))
+
+
+def _for_slots(of_part: Callable[[Tree], Tree], state: OptimizerState) -> Tree:
+    fields = state._asdict().items()
+    specs: Any = [of_part(x) if key in SLOTS and tree.leaves(x) else P() for key, x in fields]
+    return OptimizerState(*specs)
 
 
 def _specs_for(optimizer: Optimizer, stand_ins: Tree, specs: Tree) -> Tree:
     """The state's specs, where only a leaf with its parameter's shape is cut."""
     state = optimizer.init(stand_ins)
-    if isinstance(state, OptimizerState) and _is_elementwise(optimizer):
-        return state_specs(state, specs)
 
     def of_leaf(p: Tensor, spec: P, kept: Tree) -> Tree:
         return tree.map(lambda x: spec if _shape(x) == _shape(p) else P(), kept)
 
     of_part = partial(tree.map, of_leaf, stand_ins, specs)
+    if isinstance(state, OptimizerState):
+        return _for_slots(of_part, state)
     return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, stand_ins))
 
 
 def _is_elementwise(optimizer: Optimizer) -> bool:
     step = optimizer.step
-    inner = step.func if isinstance(step, partial) else None
-    return getattr(step, "elementwise", getattr(inner, "elementwise", False))
+    if isinstance(step, partial) and step.func is rule_step:
+        return step.args[0].rule.elementwise
+    return getattr(step, "elementwise", getattr(getattr(step, "func", None), "elementwise", False))
 
 
 def _shape(x: Any) -> tuple[int, ...]:
-    return tuple(x.shape) if isinstance(x, Tensor) else ()
+    return tuple(getattr(x, "shape", ()))
 
 
 def _whole_stand_in(p: Tensor, spec: P, mesh: Mesh) -> Tensor:

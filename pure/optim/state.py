@@ -9,7 +9,7 @@ from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
 from puremoe.pure.checks import dtensor_problem
-from puremoe.pure.optim.recipe import Recipe, check_schedules, moments
+from puremoe.pure.optim.recipe import Recipe, check_schedules
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
@@ -22,7 +22,8 @@ class OptimizerState(NamedTuple):
 
     Attributes:
         count: The steps taken, an int64 scalar. A skipped step does not count.
-        mu: Like the parameters: the gradients' running mean, or SGD's momentum.
+        mu: Like the parameters: the gradients' running mean, SGD's momentum, or the state of
+            your own rule.
         nu: Like the parameters: the running mean of the gradients' squares.
         residual: For each 16-bit parameter, what rounding took from it.
         grad_norm: The last gradients' norm, unscaled and before clipping; zero if none was taken.
@@ -42,15 +43,19 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
             raise TypeError(f"{recipe.name}.init: {tree.paths(params, 'params')[i]} {problem}")
     check_schedules(recipe, params)
 
-    def zeros(p: Tensor, dtype: torch.dtype) -> Tensor:
-        device, layout = state_device(recipe, p), torch.contiguous_format
-        pin = device != p.device
-        return torch.zeros_like(p, dtype=dtype, device=device, memory_format=layout, pin_memory=pin)
+    def slots(p: Tensor) -> tuple[Tree, ...]:
+        def zeros() -> Tensor:
+            device, layout = state_device(recipe, p), torch.contiguous_format
+            kind: Any = {"dtype": state_dtype(recipe, p), "device": device}
+            return torch.zeros_like(p, memory_format=layout, pin_memory=device != p.device, **kind)
+
+        return *recipe.rule.slots(p, zeros), zeros() if has_residual(recipe, p) else ()
+
+    rows = [slots(p) for p in leaves]
 
     def slot(i: int) -> Tree:
-        dtypes = [slot_dtypes(recipe, p)[i] for p in leaves]
-        values = [() if d is None else zeros(p, d) for p, d in zip(leaves, dtypes, strict=True)]
-        return tree.unflatten(structure, values) if any(d is not None for d in dtypes) else ()
+        values = [row[i] for row in rows]
+        return () if all(is_nothing(x) for x in values) else tree.unflatten(structure, values)
 
     first = leaves[0] if leaves else torch.zeros(())
     if frames():  # What is made from a shard varies on a simulated mesh, and these are replicated.
@@ -59,11 +64,16 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
     return OptimizerState(count, slot(0), slot(1), slot(2), norm)
 
 
-def slot_dtypes(recipe: Recipe, p: Tensor) -> tuple[torch.dtype | None, ...]:
-    """The dtype of each of ``SLOTS`` for the parameter ``p``; ``None`` if it is not kept."""
-    dtype, count = recipe.state_dtype or wide(p.dtype), moments(recipe)
-    residual = dtype if p.dtype in _NARROW and dtype not in _NARROW else None
-    return dtype if count > 0 else None, dtype if count > 1 else None, residual
+def is_nothing(x: Any) -> bool:
+    return isinstance(x, tuple) and not x
+
+
+def state_dtype(recipe: Recipe, p: Tensor) -> torch.dtype:
+    return recipe.state_dtype or wide(p.dtype)
+
+
+def has_residual(recipe: Recipe, p: Tensor) -> bool:
+    return p.dtype in _NARROW and state_dtype(recipe, p) not in _NARROW
 
 
 def state_device(recipe: Recipe, p: Tensor) -> torch.device:

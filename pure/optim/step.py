@@ -1,25 +1,25 @@
-"""One step of any of the optimizers."""
+"""One step around any rule: clipping, scaling, skipping, schedules, masks and donation."""
 
 import math
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from puremoe.kernels import adam
-from puremoe.kernels.multi_tensor import Repeat
 from puremoe.kernels.precision import double
-from puremoe.kernels.reference.adam import Rule, Scalars, root
+from puremoe.kernels.reference.adam import Options, Scalars, root
 from puremoe.pure import internals, tree
 from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.donation import check_donation
-from puremoe.pure.optim.groups import Group, Leaves, group, is_nothing, line_up, select
+from puremoe.pure.optim.groups import Group, Leaves, group, line_up, survey
 from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
-from puremoe.pure.optim.recipe import Recipe, Scalar, check_scalar, is_constant, settings, stack
-from puremoe.pure.optim.shortcut import Recent, look_over, split
+from puremoe.pure.optim.recipe import Recipe, check_scalar, settings, stack
+from puremoe.pure.optim.rules import Moments, Scalar
 from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding.collectives import pvary
 from puremoe.pure.tree import Tree
@@ -38,7 +38,6 @@ class _Call(NamedTuple):
 
 def step(
     recipe: Recipe,
-    recent: Recent,
     params: Tree,
     grads: Tree,
     state: OptimizerState,
@@ -51,49 +50,43 @@ def step(
     cuts = [] if specs is None else leaf_axes(f"{recipe.name}.step", specs, params, "params")
     call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
+    leaves = line_up(recipe, params, grads, state)
     if not donate or is_transformed():
-        leaves = line_up(recipe, params, grads, state)
         return _new_values(call, leaves, group(recipe, leaves, cuts))
 
     with torch.no_grad():
-        if not _is_traced() and _overwrite_quickly(call, grads, recent):
-            return params, state
-        leaves = line_up(recipe, params, grads, state)
-        groups = group(recipe, leaves, cuts)
-        has_memory = have_memory(leaves)
-        apart = check_donation(f"{recipe.name}.step", leaves, has_memory=has_memory)
-        if has_memory:
-            _overwrite(call, groups)
-        else:
-            # A tracer or a tensor subclass has to see the writes, so they go through torch.
-            if apart is not None:
-                count = state.count * apart.to(state.count.device)
-                call = call._replace(state=state._replace(count=count))
+        has_memory, apart = True, None
+        if _is_traced() or (groups := survey(recipe, leaves)) is None:  # Python names any fault.
+            groups, has_memory = group(recipe, leaves, cuts), have_memory(leaves)
+            apart = check_donation(f"{recipe.name}.step", leaves, has_memory=has_memory)
+        if apart is not None:
+            count = state.count * apart.to(state.count.device)
+            call = call._replace(state=state._replace(count=count))
+        if has_memory and recipe.rule.moments:
+            _overwrite(call, leaves, groups)
+        else:  # A tracer or a tensor subclass has to see the writes, so they go through torch.
             results = _new_values(call, leaves, groups)
             tree.map(lambda old, new: old.copy_(new), (params, state), results)
     return params, state
 
 
-step.elementwise = True  # type: ignore[attr-defined]
-
-
 def _new_values(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, OptimizerState]:
-    scalars, rules = _prepare(call, groups)
+    scalars, options = _prepare(call, leaves, groups)
     columns = [list(column) for column in leaves.columns[1:]]
     for i, g in enumerate(leaves.columns[0]):
         for column in columns if isinstance(g, Frozen) else ():
-            if column and not is_nothing(column[i]):  # A later donation must not reach the old one.
-                column[i] = column[i].clone()
-    for x, rule in zip(groups, rules, strict=True):
+            if column:  # A later donation must not reach the old one.
+                column[i] = tree.map(lambda x: x.clone(), column[i])
+    for x, its in zip(groups, options, strict=True):
         written = [column for column, old in zip(columns, x.columns[1:], strict=True) if old]
         places = [(column, i) for column in written for i in x.positions]
-        axes = call.cuts[x.positions[0]] if call.cuts else ()
-        results = primitives.update(*x.columns, *_varying(scalars, axes), *rule)
+        axes = call.cuts[x.positions[0]] if call.cuts and x.table is None else ()
+        results = call.recipe.rule.apply(x.columns, _varying(scalars, axes), its)
         for (column, i), result in zip(places, results, strict=True):
             column[i] = result
     params = tree.unflatten(leaves.structure, columns[0])
     mu, nu, residual = (tree.unflatten(leaves.structure, x) if x else () for x in columns[1:])
-    taken, norm = _outcome(call, scalars.squares)
+    taken, norm = _outcome(call, scalars.squares, root)
     norm = call.state.grad_norm.clone() if norm is None else norm
     return params, OptimizerState(call.state.count + taken, mu, nu, residual, norm)
 
@@ -102,43 +95,22 @@ def _varying(scalars: Scalars, axes: Axes) -> Scalars:
     """The scalars are replicated, and their gradients are sums over the shards that they meet."""
     if not axes:
         return scalars
-    hyper, count, squares = scalars
-    return Scalars(pvary(hyper, axes), count, None if squares is None else pvary(squares, axes))
+    squares = None if scalars.squares is None else pvary(scalars.squares, axes)
+    return Scalars(pvary(scalars.hyper, axes), pvary(scalars.rates, axes), scalars.steps, squares)
 
 
-def _overwrite_quickly(call: _Call, grads: Tree, recent: Recent) -> bool:
-    """Take the step, unless something about the leaves is out of the ordinary."""
-    is_bare = call.loss_scale is None and call.grad_norm is None
-    found = look_over(call.recipe, call.params, grads, call.state, recent.layout, is_bare)
-    if found is None:
-        recent.layout = None  # Its structure may have taken a subtree for a leaf.
-        return False
-    leaves, data, layout = found
-    if layout.repeat and is_bare:
-        layout.repeat(data, call.state.count)
-        adam.written(select(leaves, layout.members[0]))
-        call.state.count.add_(1)
-    else:
-        first, *others = _overwrite(call, split(leaves, data, layout))
-        if is_bare and not others and is_constant(call.recipe):
-            layout = layout._replace(repeat=first)
-    recent.layout = layout
-    return True
-
-
-def _overwrite(call: _Call, groups: list[Group]) -> list[Repeat | None]:
-    scalars, rules = _prepare(call, groups)
-    pairs = zip(groups, rules, strict=True)
-    repeats = [adam.update_in_place(x.columns, x.table, scalars, rule) for x, rule in pairs]
-    taken, norm = _outcome(call, scalars.squares)
+def _overwrite(call: _Call, leaves: Leaves, groups: list[Group]) -> None:
+    scalars, options = _prepare(call, leaves, groups)
+    for x, its in zip(groups, options, strict=True):
+        adam.update_in_place(x.columns, x.table, scalars, its)
+    taken, norm = _outcome(call, scalars.squares, torch.sqrt)
     call.state.count.add_(taken)
     if norm is not None:
         call.state.grad_norm.copy_(norm)
-    return repeats
 
 
-def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
-    """What the kernels need beside the leaves: scalars for all, and a rule for each group."""
+def _prepare(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Scalars, list[Options]]:
+    """What a rule needs beside the leaves: scalars for all, and options for each group."""
     recipe, count, squares = call.recipe, call.state.count, None
     if call.grad_norm is not None:
         squares = double(call.grad_norm.to(count.device)).square()
@@ -146,14 +118,15 @@ def _prepare(call: _Call, groups: list[Group]) -> tuple[Scalars, list[Rule]]:
         # This goes first: the device reads the gradients while the host prepares the rest.
         squares = _squares(call, groups)
 
-    scale = 1.0 if call.loss_scale is None else call.loss_scale
-    unscale = 1 / double(scale)
+    moments = recipe.rule.moments or Moments(0, 0.0)
+    unscale = 1.0 if call.loss_scale is None else 1 / double(call.loss_scale)
     max_norm = math.inf if recipe.max_grad_norm is None else recipe.max_grad_norm
-    pairs, chosen = settings(recipe, call.params, count)
-    hyper = stack([recipe.b1, recipe.b2, recipe.eps, unscale, max_norm, *pairs], count.device)
-    flags = (recipe.name == "adamw", recipe.bias_correction, _may_skip(call))
-    rules = [Rule([chosen[i] for i in x.positions] if chosen else [], *flags) for x in groups]
-    return Scalars(hyper, count, squares), rules
+    hyper = moments.b1, moments.b2, moments.eps, unscale, max_norm, recipe.weight_decay
+    rates, chosen = settings(recipe, call.params, leaves.structure, count)
+    flags = recipe.decoupled, moments.bias_correction, _may_skip(call)
+    options = [Options([chosen[i] for i in x.positions] if chosen else [], *flags) for x in groups]
+    vectors = [stack(x, count.device, for_kernel=bool(recipe.rule.moments)) for x in (hyper, rates)]
+    return Scalars(vectors[0], vectors[1], count, squares), options
 
 
 def _squares(call: _Call, groups: list[Group]) -> Tensor:
@@ -168,11 +141,13 @@ def _sum_squares(x: Group) -> Tensor:
     return primitives.sum_squares(x.columns[0], 0) if x.table is None else adam.sum_squares(x.table)
 
 
-def _outcome(call: _Call, squares: Tensor | None) -> tuple[Tensor | int, Tensor | None]:
+def _outcome(
+    call: _Call, squares: Tensor | None, sqrt: Callable[[Tensor], Tensor]
+) -> tuple[Tensor | int, Tensor | None]:
     """Whether the step was taken, and the gradients' true norm if it is known."""
     if squares is None:
         return 1, None
-    norm, taken = root(squares), squares < math.inf if _may_skip(call) else 1
+    norm, taken = sqrt(squares), squares < math.inf if _may_skip(call) else 1
     if call.loss_scale is not None:
         norm = norm / double(call.loss_scale)
     return taken, norm.float().to(call.state.count.device)
@@ -198,6 +173,11 @@ def _check(call: _Call) -> None:
     if norm is not None and (not isinstance(norm, Tensor) or norm.ndim):
         raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
     refuse_dtensor(caller, "grad_norm", norm)
+    if any(call.cuts) and not call.recipe.rule.elementwise:
+        raise ValueError(
+            f"{caller}: the rule is not elementwise, so it cannot run on shards. Use "
+            "shard_optimizer, which gives it whole values."
+        )
 
 
 def is_transformed() -> bool:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from puremoe.interop.cohorts import Cohorts, State, fitted
 from puremoe.interop.shards import global_norm, local_grad
 from puremoe.pure.optim import Optimizer, adam, adamw, sgd
-from puremoe.pure.optim.recipe import Scalar
+from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import SLOTS
 
 __all__ = ["SGD", "Adam", "AdamW"]

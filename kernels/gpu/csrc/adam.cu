@@ -90,7 +90,8 @@ struct Operands {
 extern "C" __global__ void __launch_bounds__(THREADS)
     update(Work work, Recipe recipe, const __grid_constant__ Parcel parcel) {
   work.leaves = parcel.resolve(work.leaves);
-  recipe.hyper = parcel.resolve(recipe.hyper), recipe.steps = parcel.resolve(recipe.steps);
+  recipe.hyper = parcel.resolve(recipe.hyper), recipe.rates = parcel.resolve(recipe.rates);
+  recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
   const Chunk chunk = locate(work, blockIdx.x, CHUNK);
   Update<Real> step(recipe, chunk, IS_HALF<State>);

@@ -16,7 +16,7 @@ enum Column { GRAD, PARAM, MU, NU, RESIDUAL, COLUMNS };
 struct Leaf {
   i64 end;      // The sizes of this leaf and of all before it, added up.
   i64 size;     // Elements in one member of the batch.
-  i64 setting;  // Which pair of rate and decay it uses.
+  i64 setting;  // Twice its rate's number, plus 1 if it does not decay.
   i64 shared;   // Bit c: all members of the batch read the same input in column c.
   const char* inputs[COLUMNS];
   char* outputs[COLUMNS - 1];  // No GRAD.
@@ -29,7 +29,8 @@ struct Work {
 };
 
 struct Recipe {
-  const double* hyper;    // For each member: b1, b2, eps, unscale, max_norm, then the settings.
+  const double* hyper;    // For each member: b1, b2, eps, unscale, max_norm and the decay.
+  const double* rates;    // For each member, `width` of them.
   const i64* steps;       // For each member, the steps taken before this one.
   const double* squares;  // For each member, the gradients' squared norm. It may be null.
   i64 width, decoupled, bias_correction, skip_nonfinite;
@@ -77,17 +78,18 @@ template <class Real> struct Update {
   INLINE Update(const Recipe& recipe, const Chunk& chunk, bool has_float16_state)
       : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)),
         has_float16_state(has_float16_state) {
-    const double* hyper = recipe.hyper + chunk.member * recipe.width;
-    const double* setting = hyper + 5 + 2 * chunk.leaf.setting;
+    const double* hyper = recipe.hyper + chunk.member * 6;
+    const double lr = recipe.rates[chunk.member * recipe.width + chunk.leaf.setting / 2];
+    const double decay = chunk.leaf.setting % 2 ? 0 : hyper[5];
     b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
-    eps = hyper[2], grad_scale = hyper[3], rate = setting[0], skip = false;
+    eps = hyper[2], grad_scale = hyper[3], rate = lr, skip = false;
     if (recipe.squares) {
       const double squares = recipe.squares[chunk.member], norm = sqrt(squares) * hyper[3];
       skip = recipe.skip_nonfinite && !isfinite(squares);
       if (norm > hyper[4]) grad_scale = hyper[3] * hyper[4] / norm;
     }
-    l2 = recipe.decoupled ? 0 : setting[1];
-    shrink = recipe.decoupled ? setting[0] * setting[1] : 0;
+    l2 = recipe.decoupled ? 0 : decay;
+    shrink = recipe.decoupled ? lr * decay : 0;
     if (recipe.bias_correction) {
       // Both corrections fold into constants. Each is 1 - b^t, in a form that holds for b near 1.
       const Real t = recipe.steps[chunk.member] + 1;

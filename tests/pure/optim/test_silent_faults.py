@@ -239,8 +239,8 @@ class Apple(TorchDispatchMode):
         if op.overloadpacket is torch.ops.puremoe.optimizer_update:
             with self:
                 list(
-                    reference.updated(
-                        args[:5], reference.Scalars(*args[5:8]), reference.Rule(*args[8:])
+                    reference.with_moments(
+                        args[:5], reference.Scalars(*args[5:9]), reference.Options(*args[9:])
                     )
                 )
         if op.overloadpacket is torch.ops.puremoe.sum_squares:

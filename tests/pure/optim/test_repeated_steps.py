@@ -1,4 +1,4 @@
-"""What an optimizer remembers of its last donated step never changes a result."""
+"""Nothing about an earlier donated step changes the result or the checks of a later one."""
 
 import gc
 import pickle
