@@ -125,6 +125,28 @@ def compare(device: torch.device, repeats: int) -> None:
         del params, grads, steps
 
 
+def compare_recipe(device: torch.device, repeats: int) -> None:
+    """A step as real runs take it: with a schedule, a decay mask and clipping."""
+    shapes: Shapes = {f"leaf{i}": (768, 768) if i % 2 else (768,) for i in range(400)}
+    params, grads = (random_tree(shapes, torch.float32, device) for _ in range(2))
+    optimizer = pm.adamw(
+        pm.cosine_schedule(1e-3, total_steps=1000, warmup_steps=10),
+        decay_mask={name: p.ndim > 1 for name, p in params.items()},
+        max_grad_norm=1.0,
+    )
+    state = optimizer.init(params)
+    steps = [
+        lambda: optimizer.step(params, grads, state, donate=True),
+        torch_step(params, grads, True),
+    ]
+    floor = 8 * sum(p.nbytes for p in params.values()) / copy_speed(device, repeats)
+    for timing, queued in ("single", 1), ("queued", 10):
+        ours, theirs = milliseconds(steps, device, repeats, queued)
+        print(
+            f"400 leaves, all options, {timing}: {ours:.2f}; floor {floor:.2f}, torch {theirs:.2f}"
+        )
+
+
 def compare_offload(device: torch.device, repeats: int) -> None:
     """The offloaded step, beside its three stages each on its own."""
     shapes, cpu = uniform(64, 2**22), torch.device("cpu")
@@ -163,6 +185,7 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name(device)}; {backend.name(device)} backend")
     compare(device, args.repeats)
     if device.type == "cuda":
+        compare_recipe(device, args.repeats)
         compare_offload(device, args.repeats)
 
 

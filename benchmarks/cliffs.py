@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,16 @@ from torch import Tensor
 
 import puremoe as pm
 from benchmarks import peers
-from benchmarks.measuring import LARGE, SMALL, Problem, Shape, captured, milliseconds, print_table
+from benchmarks.measuring import (
+    LARGE,
+    SMALL,
+    Problem,
+    Shape,
+    Step,
+    captured,
+    milliseconds,
+    print_table,
+)
 from puremoe.pure import tree
 
 Rows = Iterator[dict[str, Any]]
@@ -58,6 +68,48 @@ def skew() -> Rows:
 def _biased(problem: Problem, bias: Tensor) -> Problem:
     problem.x[:, 0], problem.params["router"]["weight"][:, 0] = 1, bias
     return problem
+
+
+def options() -> Rows:
+    """What researchers add to the layer, as a multiple of the time without it."""
+    for name, shape in ("small", SMALL), ("fine", LARGE["fine"]), ("qwen3", LARGE["qwen3"]):
+        problem = Problem(shape)
+        plain, row = problem.step(problem.puremoe), {"Over the plain layer": name}
+        for option, step in _with_options(problem, shape).items():
+            times = milliseconds(
+                {"plain": plain, "with": step}, rounds=60 if name == "small" else 10
+            )
+            row[option] = f"{times['with'] / times['plain']:.2f}"
+        yield row
+
+
+def _with_options(problem: Problem, shape: Shape) -> dict[str, Step]:
+    config, x, one = problem.config, problem.x, torch.ones((), device="cuda")
+    grouped = pm.TopK(shape.k, score="sigmoid", scale=2.5, groups=8, keep_groups=4)
+    biased = replace(config, expert_bias=True)
+    with_biases = pm.init_moe(pm.key(0, device="cuda"), biased, dtype=x.dtype)
+    with_biases = tree.map(Tensor.requires_grad_, with_biases)
+
+    def step(config: pm.MoEConfig, params: Any = problem.params, **options: Any) -> Step:
+        leaves = tree.leaves((params, x))
+        return lambda: torch.autograd.grad(
+            pm.moe(params, x, config, **options)[0], leaves, problem.dy
+        )
+
+    def with_losses() -> Any:
+        y, routing = pm.moe(problem.params, x, config)
+        extra = 0.01 * pm.balance_loss(routing) + 0.001 * pm.z_loss(routing)
+        return torch.autograd.grad([y, extra], problem.leaves, [problem.dy, one])
+
+    return {
+        "A mask": step(config, mask=torch.rand(shape.tokens, device="cuda") > 0.01),
+        "Both losses": with_losses,
+        "DeepSeek's router": step(
+            replace(config, router=grouped), bias=one.new_zeros(shape.experts)
+        ),
+        "Expert biases": step(biased, with_biases),
+        "`ExpertChoice`": step(replace(config, router=pm.ExpertChoice(shape.k))),
+    }
 
 
 def tokens() -> Rows:
@@ -134,7 +186,10 @@ def first_use() -> Rows:
 
 
 def main() -> None:
-    tables = {f.__name__: f for f in (functional, skew, tokens, shapes, graph, decoding, first_use)}
+    tables = {
+        f.__name__: f
+        for f in (functional, skew, options, tokens, shapes, graph, decoding, first_use)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=", ".join(tables))
     names = parser.parse_args().tables or tables

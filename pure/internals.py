@@ -73,6 +73,7 @@ modes.__getattr__ = _mode
 
 
 _keys_of = _require("_C._dispatch_keys")
+_bits_of = _require("_C.DispatchKeySet.raw_repr")
 _included = _require("_C._dispatch_tls_local_include_set")
 _has_torch_function = _require("_C._has_torch_function")
 is_below_autograd: Callable[[], bool] = partial(
@@ -87,12 +88,9 @@ _UNUSUAL = ~reduce(
 
 def is_ordinary(tensors: Sequence[Tensor]) -> bool:
     """Whether only reverse-mode autograd lies between an operation on these and its kernel."""
-    keys = _included().raw_repr()
-    if keys & _UNUSUAL or in_forward_mode() or _has_torch_function(tensors):
+    if _bits_of(_included()) & _UNUSUAL or in_forward_mode() or _has_torch_function(tensors):
         return False
-    for x in tensors:
-        keys |= _keys_of(x).raw_repr()
-    return not keys & _UNUSUAL
+    return not reduce(or_, map(_bits_of, map(_keys_of, tensors)), 0) & _UNUSUAL
 
 
 def primal(x: Tensor) -> Tensor:
@@ -287,12 +285,12 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
             _pop_level()
 
 
-def saved_by(node: Any) -> list[Any]:
+def saved_by(node: Any) -> dict[str, Any]:
     """The operands that a node of autograd holds for its backward pass, with no hook run."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return [x for name, x in vars(node).items() if not name.startswith("_")]
-    values = [getattr(node, name) for name in _saved_names(node.__class__)]
-    return [x.data if type(x) is _SavedTensor else x for x in values]
+        return {name: x for name, x in vars(node).items() if not name.startswith("_")}
+    values = {name: getattr(node, name) for name in _saved_names(node.__class__)}
+    return {name: x.data if type(x) is _SavedTensor else x for name, x in values.items()}
 
 
 _SavedTensor = _require("_C._autograd.SavedTensor")

@@ -64,10 +64,10 @@ def primitive(
     qualified = f"{name}.{_OVERLOAD}"
     _LIBRARY.define(f"{qualified}({signature}")
     op = getattr(getattr(torch.ops.puremoe, name), _OVERLOAD)
-    has_derivative = bool(vjp or jvp or unfused)
+    has_derivative, tensors_in = bool(vjp or jvp or unfused), _tensor_finder(signature)
 
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling() or not internals.is_ordinary(tensors := _tensors(args)):
+        if torch.compiler.is_compiling() or not internals.is_ordinary(tensors := tensors_in(args)):
             return op(*args)
         # Each trip through the dispatcher costs as much as a small kernel, and would only do this.
         records = has_derivative and torch.is_grad_enabled() and not internals.is_below_autograd()
@@ -77,7 +77,7 @@ def primitive(
 
     def differentiate(*args: Any) -> Any:
         reverse = torch.is_grad_enabled()
-        tensors = _tensors(args)
+        tensors = tensors_in(args)
         recording = reverse and any(x.requires_grad for x in tensors)
         if unfused and recording and not vjp:
             return unfused(*args)
@@ -189,10 +189,18 @@ class _Modes(NamedTuple):
     forward: bool
 
 
-def _tensors(args: Sequence[Any]) -> list[Tensor]:
-    if list in map(type, args):
-        args = [x for arg in args for x in (arg if type(arg) is list else (arg,))]
-    return [x for x in args if type(x) not in _NOT_TENSORS and isinstance(x, Tensor)]
+def _tensor_finder(signature: str) -> Callable[[Sequence[Any]], list[Tensor]]:
+    types = [declared.split()[0] for declared in signature.partition(") ->")[0].split(",")]
+    single = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
+    lists = [i for i, kind in enumerate(types) if kind == "Tensor[]"]
+
+    def tensors_in(args: Sequence[Any]) -> list[Tensor]:
+        tensors = [args[i] for i in single if args[i] is not None]
+        for i in lists:
+            tensors += args[i]
+        return tensors
+
+    return tensors_in
 
 
 def _split(values: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:

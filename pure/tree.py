@@ -48,6 +48,11 @@ def flatten(tree: Tree, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure
     return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
 
 
+def of_type(kind: type) -> IsLeaf:
+    """An ``is_leaf`` for the usual leaves, which takes half the time of optree's own search."""
+    return None if torch.compiler.is_compiling() else type.__instancecheck__.__get__(kind)
+
+
 def flatten_up_to(structure: Structure, tree: Tree) -> list[Any]:
     """What ``tree`` holds where ``structure`` has leaves; ``ValueError`` if they do not match."""
     if torch.compiler.is_compiling():
@@ -90,7 +95,10 @@ def owners(prefix: Structure, tree: Tree, structure: Structure | None = None) ->
     They are matched by path, since an ``OrderedDict`` has its leaves in another order than a dict.
     ``structure`` is that of ``tree``, if it is known.
     """
+    structure = flatten(tree)[1] if structure is None else structure
     flatten_up_to(prefix, tree)  # For its ValueError.
+    if not torch.compiler.is_compiling() and prefix == structure:
+        return [*range(structure.num_leaves)]  # Listing the paths would take a step's time.
     numbers = {path: i for i, path in enumerate(prefix.paths())}
 
     def above(path: tuple[Any, ...]) -> int:
@@ -98,8 +106,7 @@ def owners(prefix: Structure, tree: Tree, structure: Structure | None = None) ->
             path = path[:-1]
         return numbers[path]
 
-    paths = (flatten(tree)[1] if structure is None else structure).paths()
-    return [numbers[path] if path in numbers else above(path) for path in paths]
+    return [above(path) for path in structure.paths()]
 
 
 def map_parts(

@@ -1,6 +1,6 @@
 """Mixture-of-Experts training as pure functions on pytrees of torch tensors."""
 
-from puremoe import interop, plot
+from puremoe import interop, pickles, plot  # noqa: F401
 from puremoe.arrays import from_numpy, to_numpy
 from puremoe.checkpoint import load, save
 from puremoe.pure.keys import bernoulli, fold_in, key, normal, split, uniform

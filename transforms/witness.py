@@ -33,21 +33,25 @@ class Witness:
     def __init__(self, dtypes: Iterable[Any]) -> None:
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
-        self.constants: dict[tuple[str, ...], list[Any]] = {}  # By a level's operations.
+        self.constants: dict[tuple[str, ...], dict[Any, Any]] = {}  # By a level's operations.
         self.reached: set[int] = set()
 
     def see(self, outputs: Sequence[Tensor], records: list[Record]) -> None:
         """The plain results, with any ``vmap``'s axes in front. This empties ``records``."""
         for y in outputs:
             self.results.append((y.shape, y.dtype, _sketch(y)))
-        weak = {x.operations: [*map(_weakly, _constants(x))] for x in records}
+        weak = {
+            record.operations: {place: _weakly(x) for place, x in _constants(record).items()}
+            for record in records
+        }
         self.reached = {i for x in records for i in x.reached}
         records.clear()  # What outlives them is closed over, and costs nothing to keep.
         for operations, constants in weak.items():
-            self.constants[operations] = [
-                (x := held(), isinstance(x, Tensor) and internals.versions([x]))
-                for held in constants
-            ]
+            self.constants[operations] = {
+                place: (x, isinstance(x, Tensor) and internals.versions([x]))
+                for place, held in constants.items()
+                if (x := held()) is not None
+            }
 
     def confirm(
         self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
@@ -59,8 +63,9 @@ class Witness:
             for i in used:
                 self._compare(internals.batch_axes_first(outputs[i]), *self.results[i])
             # A run with other operations, such as a sum in another order, has only its results.
-            before = self.constants.get(record.operations, ())
-            for (old, version), new in zip(before, _constants(record), strict=False):
+            before = self.constants.get(record.operations, {})
+            for place, new in _constants(record).items() if before else ():
+                old, version = before.get(place, (None, None))
                 if isinstance(old, Tensor) and isinstance(new, Tensor):
                     if internals.versions([old]) != version:
                         raise ValueError(_DIFFERS)
@@ -84,7 +89,7 @@ class Witness:
                 require(is_near, _DIFFERS)
 
 
-def _constants(record: Record) -> list[Tensor | float | None]:
+def _constants(record: Record) -> dict[tuple[int, str], Tensor | float | None]:
     def constant(x: Any) -> Tensor | float | None:
         if not isinstance(x, Tensor):
             return float(x) if isinstance(x, (int, float)) else None
@@ -94,7 +99,11 @@ def _constants(record: Record) -> list[Tensor | float | None]:
         return float(x.detach()) if is_number else x
 
     with internals.outside_transforms():
-        return [constant(x) for node in record.nodes for x in internals.saved_by(node)]
+        return {
+            (i, name): constant(x)
+            for i, node in enumerate(record.nodes)
+            for name, x in internals.saved_by(node).items()
+        }
 
 
 def _weakly(x: Any) -> Any:

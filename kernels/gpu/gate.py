@@ -26,10 +26,11 @@ def emit_logits(p: Program, x: Buffer, gate: Buffer) -> Buffer:
     return logits
 
 
-def emit_input_gradient(p: Program, g: Buffer, gate: Buffer, x: Buffer) -> Buffer:
-    dx, grid = p.empty(x.shape, x.dtype), (cdiv(x.size // 8, 256), 256)
-    _launch(p, "gate_input_gradient", grid, x, gate.shape[0], g, gate, dx)
-    return dx
+def emit_input_gradient(
+    p: Program, g: Buffer, gate: Buffer, addend: Buffer | None, dx: Buffer
+) -> None:
+    grid = cdiv(dx.size // 8, 256), 256
+    _launch(p, "gate_input_gradient", grid, dx, gate.shape[0], g, gate, addend, dx)
 
 
 def emit_gradient(p: Program, g: Buffer, x: Buffer, mask: Buffer | None) -> Buffer:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from puremoe.kernels import dense
 from puremoe.kernels.gpu import gate, sort
 from puremoe.kernels.reference import route as reference
 from puremoe.kernels.reference.route import Backward, Route, Rule
@@ -14,6 +13,7 @@ from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 from puremoe.kernels.runtime.runner import contiguous, program
 
+_MOST_EXPERTS = 2048  # A warp holds their scores, and more would take long to compile.
 _SCORES = "softmax", "softmax_after", "sigmoid"  # As in ``route.cu``.
 
 
@@ -21,24 +21,26 @@ def forward(a: Route) -> Sequence[Tensor]:
     mask, bias = contiguous(a.mask, a.bias)
     if a.gate is not None and (routed := _from_tokens(a.x, a.gate, mask, bias, rule=a.rule)):
         return (*routed,)
-    if not sort.fits(a.x.shape[-1] if a.gate is None else a.gate.shape[-2]):
+    if (a.x.shape[-1] if a.gate is None else a.gate.shape[-2]) > _MOST_EXPERTS:
         return reference.forward(a)
     logits = reference.unmasked_logits(a)
     return logits, *_from_logits(logits, mask, bias, rule=a.rule)
 
 
-def backward(b: Backward) -> list[Tensor]:
+def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
+    if b.probs.shape[-1] > _MOST_EXPERTS:
+        return reference.backward(b, dx)
     a, given = b.of, contiguous(*b[1:-2], b.of.mask)
     if a.gate is not None:
-        grads = _to_tokens(a.x, a.gate, *given, rule=a.rule, needs=(*b.needs,))
+        grads = _to_tokens(a.x, a.gate, dx, *given, rule=a.rule, needs=(*b.needs,))
         if grads is not None:
-            return grads
+            return grads if dx is None else [dx, *grads]
     g = _to_logits(*given, rule=a.rule, dtype=reference.gradient_dtype(a))
-    return reference.through_gate(b, g, dense.matmul)
+    return reference.through_gate(b, g, dx)
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
-    if not sort.fits(scores.shape[-1]):
+    if scores.shape[-1] > _MOST_EXPERTS:
         return reference.top_k(scores, k)
     return _top_k(scores.contiguous(), k=k)
 
@@ -72,7 +74,7 @@ _from_logits, _to_logits = program(_emit_route), program(_emit_logits_gradient)
 def _from_tokens(
     p: Program, x: Buffer, weight: Buffer, mask: Buffer | None, bias: Buffer | None, rule: Rule
 ) -> list[Buffer] | None:
-    if not (gate.fits(x, weight) and sort.fits(weight.shape[0])):
+    if not gate.fits(x, weight) or weight.shape[0] > _MOST_EXPERTS:
         return None
     logits = gate.emit_logits(p, x, weight)
     return [logits, *_emit_route(p, logits, mask, bias, rule)]
@@ -80,12 +82,20 @@ def _from_tokens(
 
 @program
 def _to_tokens(
-    p: Program, x: Buffer, weight: Buffer, *given: Buffer, rule: Rule, needs: Sequence[bool]
+    p: Program,
+    x: Buffer,
+    weight: Buffer,
+    dx: Buffer | None,
+    *given: Buffer,
+    rule: Rule,
+    needs: Sequence[bool],
 ) -> list[Buffer] | None:
     if not gate.fits(x, weight):
         return None
     g = _emit_logits_gradient(p, *given, rule=rule, dtype=x.dtype)
-    grads = [gate.emit_input_gradient(p, g, weight, x)] if needs[0] else []
+    grads = [p.empty(x.shape, x.dtype)] if needs[0] and not dx else []
+    if needs[0]:
+        gate.emit_input_gradient(p, g, weight, dx, dx or grads[0])
     return [*grads, gate.emit_gradient(p, g, x, mask=given[-1])] if needs[1] else grads
 
 

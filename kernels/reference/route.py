@@ -75,8 +75,9 @@ def forward(a: Route) -> Routed:
     return Routed(logits, *weigh(rule, logits, experts, a.mask), experts, kept, chosen, real, *plan)
 
 
-def backward(b: Backward) -> list[Tensor]:
-    return [grad.contiguous() for grad in pull_back(b, dense.matmul)]
+def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
+    """The gradients that are needed. That of ``x`` is added to ``dx``, in place, if given."""
+    return through_gate(b, logits_gradient(b).contiguous(), dx)
 
 
 def masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -138,8 +139,8 @@ def weigh(
     return probs, masked(weights if rule.scale == 1 else weights * rule.scale, mask)
 
 
-def pull_back(b: Backward, product: dense.Product) -> list[Tensor]:
-    """``backward``, which is differentiable if ``product`` is."""
+def logits_gradient(b: Backward) -> Tensor:
+    """It is differentiable."""
     rule, probs = b.of.rule, b.probs
     g = torch.zeros_like(probs)
     if b.d_weights is not None:
@@ -155,19 +156,26 @@ def pull_back(b: Backward, product: dense.Product) -> list[Tensor]:
     if b.logits is not None:
         g = g * (-b.logits).sigmoid()
     g = masked(g if b.d_logits is None else g + b.d_logits, b.of.mask)
-    return through_gate(b, g.to(gradient_dtype(b.of)), product)
+    return g.to(gradient_dtype(b.of))
 
 
 def gradient_dtype(a: Route) -> torch.dtype:
     return a.x.dtype if a.gate is None else dense.common_dtype(a.x, a.gate)
 
 
-def through_gate(b: Backward, g: Tensor, product: dense.Product) -> list[Tensor]:
-    """The gradients that are needed, from that of the logits."""
+def through_gate(
+    b: Backward, g: Tensor, dx: Tensor | None, product: dense.Product = dense.matmul
+) -> list[Tensor]:
+    """The rest of ``backward``. Without ``dx``, it is differentiable if ``product`` is."""
     _, x, gate, mask, _ = b.of
     if gate is None:
         return [g] if b.needs[0] else []
-    grads = [dense.input_gradient(product, g, gate, x.dtype)] if b.needs[0] else []
+    if dx is not None and gate.ndim == 2 and x.dtype == gate.dtype:
+        dx.flatten(0, -2).addmm_(g.flatten(0, -2), gate)
+    elif b.needs[0]:
+        own = dense.input_gradient(product, g, gate, x.dtype)
+        dx = own if dx is None else dx.add_(own)
+    grads = [] if dx is None else [dx]
     if b.needs[1]:
         grads.append(dense.weight_gradient(product, g, masked(x, mask), b.keep, gate.dtype))
     return grads

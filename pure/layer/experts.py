@@ -86,16 +86,25 @@ def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoECo
     if config.weighting == "before":
         rows = on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
         return combine_p(rows, None, targets, sources)
-    if config.expert_fn is not None or not isinstance(config.activation, str):
+    if not (activation := fused_activation(config)):
         rows = on_rows(params, gather_p(x, None, targets, sources), offsets, config)
         return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
-    return fused_experts(params, x, plan, weights, config.activation)
+    return fused_experts(params, x, plan, weights, activation)
 
 
 def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activation: str) -> Tensor:
     """The same for a named activation, with ``weights`` in at least float32."""
-    matrices = params["up"], params.get("up_bias"), params["down"], params.get("down_bias")
-    return experts_p(Experts(x, weights, *matrices, *plan, activation))[0]
+    return experts_p(Experts(x, weights, *in_order(params), *plan, activation))[0]
+
+
+def fused_activation(config: MoEConfig) -> str | None:
+    """Its name, if the experts' primitive covers the layer."""
+    is_covered = config.expert_fn is None and config.weighting == "after"
+    return config.activation if is_covered and isinstance(config.activation, str) else None
+
+
+def in_order(params: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+    return params["up"], params.get("up_bias"), params["down"], params.get("down_bias")
 
 
 def on_rows(params: Any, rows: Tensor, offsets: Tensor, config: MoEConfig) -> Tensor:

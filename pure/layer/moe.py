@@ -1,20 +1,30 @@
 """The Mixture-of-Experts layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
+from puremoe.kernels.layer import Layer
 from puremoe.kernels.precision import autocast
 from puremoe.pure.checks import Checker
-from puremoe.pure.layer.call import begin
+from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params
-from puremoe.pure.layer.experts import ready_experts, shared_experts, weighted_sum
+from puremoe.pure.layer.experts import (
+    fused_activation,
+    in_order,
+    ready_experts,
+    shared_experts,
+    weighted_sum,
+)
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.renumbered import check_router
-from puremoe.pure.layer.route import choose, gate_logits
+from puremoe.pure.layer.route import choose, drops_nothing, gate_logits, gate_weight
 from puremoe.pure.layer.soft import mix
+from puremoe.pure.ops.layer import layer_p
 from puremoe.pure.routers.dispatch import shaped_like, with_axes
 from puremoe.pure.routers.routing import Router, Routing, traits_of
+from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
 _check = Checker("moe")
@@ -74,9 +84,28 @@ def moe(
         length = x.shape[-2] if x.ndim > 1 else 1
         y, routing = mix(call, experts, tokens, gate_logits(call, gate), length)
     else:
-        routing, plan = choose(call, gate, chooser, bias, key, plans=True)
-        assert plan is not None
-        y = weighted_sum(call, experts, tokens, routing.experts, plan, routing.weights)
+        y, routing = _in_a_row(call, gate, experts, tokens, chooser, bias, key)
     if config.shared_hidden:
         y = y + shared_experts(call, others["shared"], tokens)
     return with_axes(y, x), shaped_like(routing, x)
+
+
+def _in_a_row(
+    call: Call,
+    gate: Any,
+    experts: Any,
+    tokens: Tensor,
+    router: Router,
+    bias: Tensor | None,
+    key: Tensor | None,
+) -> tuple[Tensor, Routing]:
+    """The two halves. Where nothing stands between their primitives, autograd sees one node."""
+    fused, activation = traits_of(router).fused, fused_activation(call.config)
+    is_direct = drops_nothing(call.config) and not call.ranks
+    if fused and activation and is_direct and (weight := gate_weight(call, gate)) is not None:
+        choice = fused(call.x, weight, call.mask, bias, True)
+        y, *routed = layer_p(Layer(choice, *in_order(experts), activation))
+        return y, as_routing(routed)
+    routing, plan = choose(call, gate, router, bias, key, plans=True)
+    assert plan is not None
+    return weighted_sum(call, experts, tokens, routing.experts, plan, routing.weights), routing

@@ -11,10 +11,12 @@ from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.renumbered import check_router
+from puremoe.pure.ops.route import route_p
 from puremoe.pure.routers.capacity import as_capacity, budget_rows, queue_slots, within_budget
 from puremoe.pure.routers.dispatch import Plan, shaped_like, sorted_plan
 from puremoe.pure.routers.gates import LinearGate
 from puremoe.pure.routers.routing import Router, Routing, checked, masked, traits_of
+from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
 _check = Checker("route")
@@ -53,12 +55,13 @@ def choose(
     """The router's choices, less what the capacity and the budget drop; and their plan."""
     config, traits = call.config, traits_of(router)
     is_local = traits.per_token or not call.ranks
-    takes_all = config.capacity is config.budget is None and not config.null_experts
     if traits.fused and is_local:
-        x, weight = _operands(call, gate)
-        routing, plan = traits.fused(x, weight, call.mask, bias, key, plans=plans and takes_all)
+        weight, takes_all = gate_weight(call, gate), drops_nothing(config)
+        x = gate_logits(call, gate) if weight is None else call.x
+        routed = route_p(traits.fused(x, weight, call.mask, bias, plans and takes_all))
+        routing = as_routing(routed)
         if takes_all:
-            return routing, plan
+            return routing, Plan(*routed[-3:]) if plans else None
     else:
         logits = gate_logits(call, gate)
         router = router.in_place_of(config.router) if hasattr(router, "in_place_of") else router
@@ -92,14 +95,19 @@ def plan_for(config: MoEConfig, experts: Tensor, kept: Tensor, most: int | None 
     return sorted_plan(experts, kept, config.num_experts, rows)
 
 
-def _operands(call: Call, gate: Any) -> tuple[Tensor, Tensor | None]:
-    """The tokens and the weight of a gate that is one product, and for any other its logits."""
+def drops_nothing(config: MoEConfig) -> bool:
+    """Whether every choice gets a row."""
+    return config.capacity is config.budget is None and not config.null_experts
+
+
+def gate_weight(call: Call, gate: Any) -> Tensor | None:
+    """The weight of a gate that is one product and nothing else."""
     config = call.config
     if type(config.gate) is not LinearGate or config.gate.bias:
-        return gate_logits(call, gate), None
-    shapes = {"weight": (config.gate_outputs, config.dim)}
+        return None
+    shapes = {"weight": (config.num_experts + config.null_experts, config.dim)}
     call.check.params('params["router"]', gate, shapes, call.x)
-    return call.x, gate["weight"]
+    return gate["weight"]
 
 
 def gate_logits(call: Call, gate: Any) -> Tensor:

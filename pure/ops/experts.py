@@ -11,6 +11,8 @@ from puremoe.pure.ops.fused import LATER, LastUse, Results, fused
 from puremoe.pure.ops.matmul import matmul_p, outer_p
 from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
 
+WEIGHTS = {"up": 3, "up_bias": 2, "down": 3, "down_bias": 2}
+
 
 def affine(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
     """Each row through its expert's matrix and bias. Spare rows give zero."""
@@ -28,7 +30,7 @@ def _unfused(a: Experts) -> Results:
     return combine_p(out, a.weights, a.targets, a.sources), pre
 
 
-def _unfused_backward(b: Backward) -> list[Tensor]:
+def unfused_backward(b: Backward) -> list[Tensor]:
     a, plan, offsets = b.of, (b.of.targets, b.of.sources), b.of.offsets
     rows = gather_p(a.x, None, *plan)
     pre = affine(rows, a.up, a.up_bias, offsets)  # The saved one has no derivatives.
@@ -46,7 +48,7 @@ def _unfused_backward(b: Backward) -> list[Tensor]:
     return [grad() for grad, need in zip(grads, b.needs, strict=True) if need]
 
 
-def _fake(a: Experts) -> Results:
+def fake(a: Experts) -> Results:
     y = a.x.new_empty((*a.x.shape[:-1], a.down.shape[-2]))
     return y, y.new_empty((*a.sources.shape, a.up.shape[-2] if a.save else 0))
 
@@ -63,9 +65,9 @@ experts_p: Callable[[Experts], Results] = fused(
     Backward,
     results=2,
     gradients=("x", "weights", "up", "up_bias", "down", "down_bias"),
-    weights={"up": 3, "up_bias": 2, "down": 3, "down_bias": 2},
-    fake=_fake,
+    weights=WEIGHTS,
+    fake=fake,
     unfused=_unfused,
     save=_save,
-    unfused_backward=_unfused_backward,
+    unfused_backward=unfused_backward,
 )

@@ -9,6 +9,8 @@ another such tuple.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +70,7 @@ def fused(
     unfused: Callable[[Forward], Results],
     save: Callable[[Callable[[Forward], Results], Forward], tuple[Results, Backward, Any]],
     unfused_backward: Callable[[Backward], list[Tensor]],
+    kernels: ModuleType | None = None,
 ) -> Callable[[Forward], Results]:
     """Define the operation on the kernels ``forward`` and ``backward`` of the job ``name``.
 
@@ -80,6 +83,7 @@ def fused(
         weights: Those that a batch may share, with the number of their axes.
         save: ``(run, operands)`` gives the results, the backward pass's operands with ``LATER``
             for its cotangents, and a ``LastUse`` or ``None``.
+        kernels: Takes the place of the backends' modules.
     """
     names, back_names = [*_fields(forward)], [*_fields(backward)]
     pack, pack_back = _packer(forward), _packer(backward)
@@ -87,6 +91,9 @@ def fused(
     ranks = {names.index(x): axes for x, axes in weights.items()}
     cotangents = sum(x.startswith("d_") for x in back_names)
     first_residual = len(names) + cotangents
+
+    def load(x: Tensor) -> ModuleType:
+        return kernels or backend.load(name, x.device)
 
     def batch(size: int, in_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
         folded, at = fold_batch(size, in_dims, args, ranks)
@@ -121,7 +128,7 @@ def fused(
 
     op = primitive(
         f"{name}({_signature(forward)}) -> ({', '.join(['Tensor'] * results)})",
-        kernel=lambda *args: backend.load(name, args[x_at].device).forward(pack(args)),
+        kernel=lambda *args: load(args[x_at]).forward(pack(args)),
         fake=lambda *args: fake(pack(args)),
         batch=batch,
         forward=run_and_save,
@@ -130,7 +137,7 @@ def fused(
     )
     backward_op = primitive(
         f"{name}_backward({_signature(backward)}) -> Tensor[]",
-        kernel=lambda *args: backend.load(name, args[x_at].device).backward(pack_back(args)),
+        kernel=lambda *args: load(args[x_at]).backward(pack_back(args)),
         fake=fake_backward,
         batch=batch_backward,
         vjp=_vjp_through(backward_unfused),
@@ -158,7 +165,10 @@ def _vjp_through(unfused: Rule) -> Rule:
 
 
 def _spread(grads: Sequence[Tensor], places: Sequence[int], length: int) -> list[Any]:
-    return [*map(dict(zip(places, grads, strict=True)).get, range(length))]
+    spread: list[Any] = [None] * length
+    for i, grad in zip(places, grads, strict=True):
+        spread[i] = grad
+    return spread
 
 
 def _fields(kind: Any) -> dict[str, Any]:
@@ -171,13 +181,15 @@ def _signature(kind: Any) -> str:
 
 
 def _flat(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*_flat(operands[0]), *operands[1:]) if isinstance(operands[0], tuple) else operands
+    while isinstance(operands[0], tuple):
+        operands = operands[0] + operands[1:]
+    return operands
 
 
 def _packer(kind: Any) -> Callable[[Sequence[Any]], Any]:
     """The inverse of ``_flat``."""
     first, *others = kind.__annotations__.values()
     if not hasattr(first, "_fields"):
-        return kind._make
+        return partial(tuple.__new__, kind)
     pack_first, split = _packer(first), -len(others)
-    return lambda args: kind(pack_first(args[:split]), *args[split:])
+    return lambda args: tuple.__new__(kind, (pack_first(args[:split]), *args[split:]))

@@ -3,10 +3,19 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.route import Backward, Route, Routed, masked, pull_back, weigh
+from puremoe.kernels.reference.route import (
+    Backward,
+    Route,
+    Routed,
+    logits_gradient,
+    masked,
+    through_gate,
+    weigh,
+)
 from puremoe.pure.ops.fused import Results, fused
 from puremoe.pure.ops.linear import matmul, wide_linear
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
@@ -20,7 +29,7 @@ def _unfused(a: Route) -> Results:
     return logits, *weigh(a.rule, logits, routed.experts, a.mask), *routed[3:]
 
 
-def _fake(a: Route) -> Results:
+def fake(a: Route) -> Results:
     *batch, tokens, count = a.x.shape
     real, index, k = a.x.dtype, torch.int32, a.rule.k
     if a.gate is not None:
@@ -35,13 +44,22 @@ def _fake(a: Route) -> Results:
     return tuple(a.x.new_empty((*batch, *shape), dtype=dtype) for shape, dtype in results)
 
 
-def _save(run: Callable[[Route], Results], a: Route) -> tuple[Results, Backward, None]:
-    logits, probs, weights, experts, *_ = out = run(a)
+def saved(a: Route, routed: Results) -> Backward:
+    logits, probs, weights, experts = routed[:4]
     # A balancing bias has no gradient, and may be updated in place before the backward pass.
-    saved = Route(a.rule, a.x, a.gate, a.mask, None)
+    operands = Route(a.rule, a.x, a.gate, a.mask, None)
     scores = logits if a.rule.score == "sigmoid" else None
     keep = 0 if a.gate is None else a.gate.ndim - 2
-    return out, Backward(saved, None, None, None, scores, probs, weights, experts, keep, ()), None
+    return Backward(operands, None, None, None, scores, probs, weights, experts, keep, ())
+
+
+def _save(run: Callable[[Route], Results], a: Route) -> tuple[Results, Backward, None]:
+    return (routed := run(a)), saved(a, routed), None
+
+
+def unfused_backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
+    grads = through_gate(b, logits_gradient(b), None, matmul)
+    return grads if dx is None else [grads[0] + dx, *grads[1:]]
 
 
 # Returns the fields of a ``Routed``.
@@ -52,10 +70,10 @@ route_p: Callable[[Route], Results] = fused(
     results=len(Routed._fields),
     gradients=("x", "gate"),
     weights={"gate": 2},
-    fake=_fake,
+    fake=fake,
     unfused=_unfused,
     save=_save,
-    unfused_backward=lambda b: pull_back(b, matmul),
+    unfused_backward=unfused_backward,
 )
 
 top_k_p: Operation = primitive(

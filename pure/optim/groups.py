@@ -46,7 +46,7 @@ class Group(NamedTuple):
 
 
 def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
-    values, structure = tree.flatten(params)
+    values, structure = tree.flatten(params, is_leaf=tree.of_type(Tensor))
 
     def column(name: str, other: Tree) -> list[Any]:
         try:

@@ -127,7 +127,7 @@ def settings(
         return rates, chosen
 
     mask = recipe.decay_mask(params) if callable(recipe.decay_mask) else recipe.decay_mask
-    flags, of_mask = tree.flatten(mask)
+    flags, of_mask = tree.flatten(mask, is_leaf=tree.of_type(bool))
     decays = [flags[i] for i in owners("decay_mask", mask, of_mask)]
     for i, decay in enumerate(decays):
         if type(decay) is not bool:

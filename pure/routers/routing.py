@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
-from puremoe.kernels.reference.route import masked
+from puremoe.kernels.reference.route import Route, masked
 from puremoe.pure.checks import Checker
 
 
@@ -70,15 +70,17 @@ class RouterTraits(NamedTuple):
             layer's memory on one device. Any beyond are dropped.
         slots: It makes no choices. Each expert instead works on so many weighted means of a
             sequence's tokens, as with ``Soft``.
-        fused: A form of the router that also does a linear gate's product and the plan, as
-            ``TopK.fused`` does.
+        check: ``(num_experts)`` raises if it cannot work with so many. ``MoEConfig`` calls it.
+        fused: It is the routing primitive, whose operands this gives, as ``TopK.operands`` does.
+            The layer then puts a linear gate and the plan in the same call.
     """
 
     per_token: bool = False
     symmetric: bool = False
     rows: Callable[[int, int], int] | None = None
     slots: int = 0
-    fused: Callable[..., tuple[Routing, Any]] | None = None
+    check: Callable[[int], None] | None = None
+    fused: Callable[..., Route] | None = None
 
 
 _NOTHING = RouterTraits()

@@ -1,5 +1,6 @@
 """Each token chooses its best experts."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
@@ -8,9 +9,8 @@ from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.route import Route, Rule
 from puremoe.pure import keys
 from puremoe.pure.checks import Checker
-from puremoe.pure.ops.linear import wide_linear
 from puremoe.pure.ops.route import route_p
-from puremoe.pure.routers.dispatch import Plan, as_matrix, check_size, shaped_like
+from puremoe.pure.routers.dispatch import as_matrix, check_size, shaped_like
 from puremoe.pure.routers.routing import RouterTraits, Routing, masked
 from puremoe.pure.routers.scoring import Scoring, check_bias, check_k, check_logits
 
@@ -65,8 +65,10 @@ class TopK(Scoring):
 
     @property
     def traits(self) -> RouterTraits:
-        # A token's noise depends on its place in the batch.
-        return RouterTraits(not (self.noise or self.jitter), not self.groups, fused=self.fused)
+        is_quiet = not (self.noise or self.jitter)  # Noise depends on a token's place in the batch.
+        is_fused = is_quiet and not isinstance(self.scale, Tensor)
+        fused = self.operands if is_fused else None
+        return RouterTraits(is_quiet, not self.groups, check=self.check, fused=fused)
 
     def check(self, num_experts: int) -> None:
         """Raise if these settings are impossible with so many experts."""
@@ -91,39 +93,26 @@ class TopK(Scoring):
         key: Tensor | None = None,
     ) -> Routing:
         check_logits("TopK", logits, mask)
-        flat = as_matrix(cast(logits, wide(logits.dtype)))
-        real = None if mask is None else mask.reshape(len(flat))
-        return shaped_like(self.fused(flat, None, real, bias, key, plans=False)[0], logits)
+        clean = as_matrix(cast(logits, wide(logits.dtype)))
+        real = None if mask is None else mask.reshape(clean.shape[0])
+        is_noisy = self.noise or self.jitter
+        noisy = self._perturbed(clean := masked(clean, real), key) if is_noisy else clean
+        routing = as_routing(route_p(self.operands(noisy, None, real, bias, plans=False)))
+        routing = routing._replace(weights=self.scaled(routing.weights, real))
+        return shaped_like(routing._replace(clean_logits=clean) if is_noisy else routing, logits)
 
-    def fused(
-        self,
-        x: Tensor,
-        gate: Tensor | None,
-        mask: Tensor | None,
-        bias: Tensor | None,
-        key: Tensor | None,
-        *,
-        plans: bool,
-    ) -> tuple[Routing, Plan | None]:
-        """Route the logits ``x @ gate.T``, or with no gate ``x [T, E]``, in one primitive."""
+    def operands(
+        self, x: Tensor, gate: Tensor | None, mask: Tensor | None, bias: Tensor | None, plans: bool
+    ) -> Route:
+        """The routing primitive's, for the logits ``x @ gate.T``, or with no gate ``x [T, E]``."""
         count = x.shape[-1] if gate is None else gate.shape[0]
         self.check(count)
         check_bias("TopK", bias, count, x)
         check_size(x.shape[0], self.k)
-        clean = None
-        if self.noise or self.jitter:
-            clean = masked(x if gate is None else wide_linear(masked(x, mask), gate), mask)
-            x, gate = self._perturbed(clean, key), None
         if bias is not None:
             bias = cast(bias.detach(), wide(x.dtype, x.dtype if gate is None else gate.dtype))
         groups = self.groups or 0, self.keep_groups or 0, self.group_best
-        rule = Rule(*self.rule(self.k)[:4], *groups, plans)
-        logits, probs, weights, experts, kept, chosen, real, *plan = route_p(
-            Route(rule, x, gate, mask, bias)
-        )
-        weights, clean = self.scaled(weights, mask), logits if clean is None else clean
-        routing = Routing(experts, weights, kept, logits, probs, real, clean, chosen)
-        return routing, Plan(*plan) if plans else None
+        return Route(Rule(*self.rule(self.k)[:4], *groups, plans), x, gate, mask, bias)
 
     def _perturbed(self, logits: Tensor, key: Tensor | None) -> Tensor:
         if key is None:
@@ -141,6 +130,11 @@ class TopK(Scoring):
                 children[1], shape, dtype=dtype, device=device
             )
         return logits
+
+
+def as_routing(routed: Sequence[Tensor]) -> Routing:
+    logits, probs, weights, experts, kept, chosen, mask = routed[:7]
+    return Routing(experts, weights, kept, logits, probs, mask, logits, chosen)
 
 
 def ranked(

@@ -12,13 +12,13 @@ flight (``vmap``, forward mode, a second derivative) may put the plain map in th
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from puremoe.kernels.runtime.process_groups import channel
-from puremoe.pure.primitive import Rule, Unsaved, batch_at, primitive
+from puremoe.pure.primitive import Operation, Rule, Unsaved, batch_at, primitive
 from puremoe.pure.sharding.mesh import Group, Later
 from puremoe.pure.sharding.transport import ProcessGroup, exchange_p, ragged_batch, ragged_p
 
@@ -27,6 +27,18 @@ _ROUTE = "str address, int n, str label, Tensor? table, SymInt? capacity, int ti
 # By ticket: the buffer that an exchange is filling, and what to call before reading it.
 _in_flight: dict[int, tuple[Tensor, list[Callable[[], None]]]] = {}
 _tickets = itertools.count(step=2)  # The odd ones are for the way back.
+
+
+class _Trip(NamedTuple):
+    """An exchange's operands. With no table it is ``exchange_p``, and otherwise ``ragged_p``."""
+
+    x: Tensor
+    address: str
+    n: int
+    label: str
+    table: Tensor | None
+    capacity: int | None
+    ticket: int
 
 
 def start(
@@ -48,14 +60,13 @@ def start(
     return finish
 
 
-def _set_off(x: Tensor, address: str, n: int, label: str, *rest: Any) -> Tensor:
-    table, capacity, ticket = rest
-    ranks, waits = channel(address), list[Callable[[], None]]()
-    if table is None:
-        out = ranks.exchange(x, label, waits)
+def _set_off(trip: _Trip) -> Tensor:
+    ranks, waits = channel(trip.address), list[Callable[[], None]]()
+    if trip.table is None:
+        out = ranks.exchange(trip.x, trip.label, waits)
     else:
-        out = ranks.ragged(x, label, table, capacity, waits)
-    _in_flight[ticket] = out, waits
+        out = ranks.ragged(trip.x, trip.label, trip.table, trip.capacity, waits)
+    _in_flight[trip.ticket] = out, waits
     return out
 
 
@@ -66,69 +77,69 @@ def _land(ticket: int) -> Tensor | None:
     return out
 
 
-def _prefetch_kernel(x: Tensor, *route: Any) -> Tensor:
-    _set_off(x, *route)
-    return x.detach()
+def _prefetch_kernel(trip: _Trip) -> Tensor:
+    _set_off(trip)
+    return trip.x.detach()
 
 
-def _collect_kernel(x: Tensor, *route: Any) -> Tensor:
-    if route[-1] not in _in_flight:
-        _set_off(x, *route)
-    out = _land(route[-1])
+def _collect_kernel(trip: _Trip) -> Tensor:
+    if trip.ticket not in _in_flight:
+        _set_off(trip)
+    out = _land(trip.ticket)
     assert out is not None
     return out
 
 
-def _launch_kernel(x: Tensor, *route: Any) -> Tensor:
+def _launch_kernel(trip: _Trip) -> Tensor:
     # Anomaly detection reads every gradient as soon as it is returned.
-    return _collect_kernel(x, *route) if torch.is_anomaly_enabled() else _set_off(x, *route)
+    return _collect_kernel(trip) if torch.is_anomaly_enabled() else _set_off(trip)
 
 
-def _settle_kernel(x: Tensor, *route: Any) -> Tensor:
-    _land(route[-1])
-    return x.detach()
+def _settle_kernel(trip: _Trip) -> Tensor:
+    _land(trip.ticket)
+    return trip.x.detach()
 
 
-def _way_back(x: Unsaved, *route: Any) -> tuple[Any, ...]:
-    *where, table, _, ticket = route
-    if table is None:
-        return *where, None, None, ticket + 1
-    return *where, table.T, x.shape[0], ticket + 1
+def _way_back(g: Tensor, trip: _Trip) -> _Trip:
+    back = trip._replace(x=g, ticket=trip.ticket + 1)
+    return (
+        back if trip.table is None else back._replace(table=trip.table.T, capacity=trip.x.shape[0])
+    )
 
 
-def _step(name: str, kernel: Rule, *, moves: bool, transpose: Rule) -> Rule:
+def _plain(trip: _Trip) -> Tensor:
+    return exchange_p(*trip[:4]) if trip.table is None else ragged_p(*trip[:-1])
+
+
+def _stage(
+    name: str, kernel: Callable[[_Trip], Tensor], *, moves: bool, transpose: Rule
+) -> Operation:
     """An operation that is the exchange if it ``moves``, and otherwise the identity."""
 
-    def plain(x: Tensor, *route: Any) -> Tensor:
-        return _plain(x, *route) if moves else x.view_as(x)
+    def plain(trip: _Trip) -> Tensor:
+        return _plain(trip) if moves else trip.x.view_as(trip.x)
 
-    def batch(size: int, dims: Sequence[int | None], x: Tensor, *route: Any) -> Any:
-        return _plain_batch(size, dims, x, *route) if moves else (x, dims[0])
+    def batch(size: int, dims: Sequence[int | None], trip: _Trip) -> tuple[Tensor, int | None]:
+        if not moves:
+            return trip.x, dims[0]
+        if trip.table is None:
+            return _plain(trip._replace(x=batch_at(trip.x, dims[0], size, 1))), 1
+        return ragged_batch(size, dims, *trip[:4], trip.table, trip.capacity)
 
-    op = primitive(
+    return primitive(
         f"{name}(Tensor x, {_ROUTE}) -> Tensor",
-        kernel=kernel,
-        fake=plain,
-        batch=batch,
-        forward=lambda needs, x, *route: (op(x, *route), (Unsaved(x.shape, x.dtype), *route)),
-        vjp=lambda needs, g, *saved: [transpose(g, *_way_back(*saved))],
-        unfused=plain,
+        kernel=lambda *args: kernel(_Trip(*args)),
+        fake=lambda *args: plain(_Trip(*args)),
+        batch=lambda size, dims, *args: batch(size, dims, _Trip(*args)),
+        forward=lambda run, _, x, *rest: (run(x, *rest), (Unsaved(x.shape, x.dtype), *rest)),
+        vjp=lambda _, g, *saved: [transpose(*_way_back(g, _Trip(*saved)))],
+        unfused=lambda *args: plain(_Trip(*args)),
     )
-    return op
 
 
-def _plain(x: Tensor, *route: Any) -> Tensor:
-    *where, table, capacity, _ = route
-    return exchange_p(x, *where) if table is None else ragged_p(x, *where, table, capacity)
-
-
-def _plain_batch(size: int, dims: Sequence[int | None], x: Tensor, *route: Any) -> Any:
-    if route[-3] is None:
-        return _plain(batch_at(x, dims[0], size, 1), *route), 1
-    return ragged_batch(size, dims[:-1], x, *route[:-1])
-
-
-_settle = _step("exchange_settle", _settle_kernel, moves=False, transpose=lambda g, *_: g)
-_launch = _step("exchange_launch", _launch_kernel, moves=True, transpose=_plain)
-_prefetch = _step("exchange_prefetch", _prefetch_kernel, moves=False, transpose=_settle)
-_collect = _step("exchange_collect", _collect_kernel, moves=True, transpose=_launch)
+_settle = _stage("exchange_settle", _settle_kernel, moves=False, transpose=lambda g, *_: g)
+_launch = _stage(
+    "exchange_launch", _launch_kernel, moves=True, transpose=lambda *args: _plain(_Trip(*args))
+)
+_prefetch = _stage("exchange_prefetch", _prefetch_kernel, moves=False, transpose=_settle)
+_collect = _stage("exchange_collect", _collect_kernel, moves=True, transpose=_launch)

@@ -195,26 +195,33 @@ _most: Rule = primitive(
 # The ragged exchange takes rows [*B, R, ...] and counts [*B, n, n]. Only vmap makes a B.
 
 
-def _ragged_fake(rows: Tensor, *args: Any) -> Tensor:
-    *_, table, capacity = args
+def _ragged_fake(
+    rows: Tensor, address: str, n: int, label: str, table: Tensor, capacity: int | None
+) -> Tensor:
     height = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
     return rows.new_empty(*table.shape[:-2], height, *rows.shape[table.ndim - 1 :])
 
 
 def ragged_batch(
-    size: int, dims: Sequence[int | None], rows: Tensor, *args: Any
+    size: int,
+    dims: Sequence[int | None],
+    rows: Tensor,
+    address: str,
+    n: int,
+    label: str,
+    table: Tensor,
+    capacity: int | None,
 ) -> tuple[Tensor, int]:
-    *where, table, capacity = args
-    if dims[-2] is None:  # With the same counts for all, the rows just get wider.
-        behind_rows = table.ndim - 1
-        return ragged_p(batch_at(rows, dims[0], size, behind_rows), *args), behind_rows
-    rows, table = batch_at(rows, dims[0], size), batch_at(table, dims[-2], size)
-    return ragged_p(rows, *where, table, capacity), 0
+    # With the same counts for all, the rows just get wider.
+    at = table.ndim - 1 if dims[4] is None else 0
+    table = table if dims[4] is None else batch_at(table, dims[4], size)
+    return ragged_p(batch_at(rows, dims[0], size, at), address, n, label, table, capacity), at
 
 
-def _ragged_back(g: Tensor, rows: Tensor, *args: Any) -> Tensor:
-    *where, table, _ = args
-    return ragged_p(g, *where, table.mT, rows.shape[table.ndim - 2])
+def _ragged_back(
+    g: Tensor, rows: Tensor, address: str, n: int, label: str, table: Tensor, _: int | None
+) -> Tensor:
+    return ragged_p(g, address, n, label, table.mT, rows.shape[table.ndim - 2])
 
 
 ragged_p: Rule = multilinear(

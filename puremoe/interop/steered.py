@@ -23,11 +23,9 @@ class Steered:
         traits = traits_of(self.router)  # The bias goes by the experts' numbers.
         return traits._replace(symmetric=False, fused=traits.fused and self._fused)
 
-    def _fused(
-        self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, key: Any, *, plans: bool
-    ) -> tuple[Routing, Any]:
+    def _fused(self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, plans: bool) -> Any:
         bias = self.bias.to(x.device) if bias is None else bias
-        return self.router.traits.fused(x, gate, mask, bias, key, plans=plans)
+        return self.router.traits.fused(x, gate, mask, bias, plans)
 
     def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
         bias = self.bias.to(logits.device) if bias is None else bias

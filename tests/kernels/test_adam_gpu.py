@@ -70,7 +70,7 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
     """Both backends compile the structs of adam.cuh, so this checks their packing without a GPU."""
 
     def launch(kernel, device, blocks, threads, first, second, parcel):
-        assert 0.9 * room < len(parcel) <= room - 80
+        assert 0.9 * room < len(parcel) <= room - 88
         held = ctypes.create_string_buffer(parcel)
         if kernel.name == "upload":
             return ctypes.memmove(first, held, 8 * second)
@@ -80,8 +80,8 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
 
         table, count, chunks = struct.unpack("3q", first)
         if kernel.name == "update":
-            recipe = struct.unpack("7q", second)
-            rest = [*map(resolve, recipe[:3]), *recipe[3:], 2, 2, 2]
+            recipe = struct.unpack("8q", second)
+            rest = [*map(resolve, recipe[:4]), *recipe[4:], 2, 2, 2]
         else:
             rest = [second.data_ptr(), 2]  # 2 stands for float32.
         chunk = int(dict(define.split("=") for define in kernel.defines)["CHUNK"])

@@ -34,9 +34,11 @@ def overwritten(monkeypatch):
     return claims
 
 
-@pytest.fixture
-def layer():
-    return lambda x: pm.moe(PARAMS, x, CONFIG)[0]
+@pytest.fixture(params=["whole", "in halves"])
+def layer(request):
+    if request.param == "whole":
+        return lambda x: pm.moe(PARAMS, x, CONFIG)[0]
+    return lambda x: pm.apply_experts(PARAMS, x, pm.route(PARAMS, x, CONFIG), CONFIG)
 
 
 def loop(x):

@@ -207,5 +207,5 @@ def test_a_gradient_is_one_fused_call_each_way_on_the_original_weights(depth):
         f = vmap(f, (None, 0))
     with Calls() as calls:
         f(params, randn(*[3] * depth, 4, 5))
-    assert calls.names == ["route", "experts", "experts_backward", "route_backward"]
+    assert calls.names == ["layer", "layer_backward"]
     assert {params["experts"][name].data_ptr() for name in ("up", "down")} <= calls.pointers

@@ -267,11 +267,14 @@ def test_renumbered_experts_refuse_a_router_that_goes_by_numbers(tmp_path):
     "file", ["kernels/dense.py", "kernels/reference/adam.py", "pure/ops/linear.py"]
 )
 def test_a_changed_rule_changes_the_compilers_key(file, tmp_path):
-    copy, code = tmp_path / "puremoe", "import puremoe.pure.ops.linear as x; print(x._linear_p)"
+    copy, code = (
+        tmp_path / "puremoe",
+        "import puremoe, torch; print(*torch.ops.puremoe.linear.overloads())",
+    )
     shutil.copytree(Path(pm.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so"))
     (copy / file).write_text((copy / file).read_text() + "# Changed.\n")
     name = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip()
-    assert name.startswith("puremoe.linear.") and name != str(pm.pure.ops.linear._linear_p)
+    assert name and [name] != torch.ops.puremoe.linear.overloads()
 
 
 @pytest.mark.parametrize(

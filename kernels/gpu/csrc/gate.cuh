@@ -30,13 +30,15 @@ extern "C" __global__ void __launch_bounds__(32 * STRIP_WARPS, STRIP_BLOCKS)
     if (first + i < experts) logits[token * experts + first + i] = totals[i];
 }
 
-// dx = g @ gate. A thread to a pack of a token.
+// dx = addend + g @ gate, where addend may be null or dx. A thread to a pack of a token.
 extern "C" __global__ void __launch_bounds__(256, 4)
-    gate_input_gradient(Gate size, const VALUE* g, const Eight* gate, Eight* dx) {
+    gate_input_gradient(Gate size, const VALUE* g, const Eight* gate, const Eight* addend,
+                        Eight* dx) {
   await_previous_kernel();
   const u32 experts = size.experts, packs = size.packs, index = thread_index();
   if (index / packs >= size.tokens) return;
   g += index / packs * experts, gate += index % packs;
+  Eight pack = addend ? addend[index] : Eight{};
   float sums[8] = {};
   for (u32 first = 0; first < experts; first += GATE_LOADS) {
     Eight weights[GATE_LOADS] = {};
@@ -48,8 +50,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
     for (u32 k = 0; k < GATE_LOADS; ++k)
       for (int i = 0; i < 8; ++i) sums[i] += float(factors[k]) * weights[k].at[i];
   }
-  Eight pack;
-  for (int i = 0; i < 8; ++i) pack.at[i] = VALUE(sums[i]);
+  for (int i = 0; i < 8; ++i) pack.at[i] = VALUE(pack.at[i] + sums[i]);
   dx[index] = pack;
 }
 

@@ -1,0 +1,7 @@
+"""Lets what 0.1.0 pickled, as ``torch.save`` does, find its classes among the public names."""
+
+import sys
+
+_MOVED = "capacity config dispatch gates parallel.layout routers.balanced routing statistics"
+
+sys.modules |= {f"puremoe.pure.{old}": sys.modules["puremoe"] for old in _MOVED.split()}
