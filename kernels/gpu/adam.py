@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import HOST, Table, dense, dtypes, extent
+from puremoe.kernels.multi_tensor import Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import Options, Scalars
 from puremoe.kernels.runtime import driver
@@ -86,12 +86,7 @@ def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | Non
     room = parcel_bytes()
     if len(data) <= room:
         return None, data.ljust(room)
-    with torch.cuda.device(device):
-        if not torch.cuda.is_current_stream_capturing():
-            staged = torch.empty(len(data), dtype=torch.uint8, device=HOST, pin_memory=True)
-            ctypes.memmove(staged.data_ptr(), data, len(data))
-            return staged.to(device, non_blocking=True), bytes(room)
-    # A CUDA graph keeps launch parameters. Of a copy it would keep only the host's address, and
+    # Launches carry it there. Of a copy, a CUDA graph would keep only the host's address, and
     # read whatever lay there at replay.
     memory = torch.empty(len(data), dtype=torch.uint8, device=device)
     upload = code._replace(name="upload")

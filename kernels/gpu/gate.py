@@ -33,11 +33,11 @@ def emit_input_gradient(
     _launch(p, "gate_input_gradient", grid, dx, gate.shape[0], g, gate, addend, dx)
 
 
-def emit_gradient(p: Program, g: Buffer, x: Buffer, mask: Buffer | None) -> Buffer:
+def emit_gradient(p: Program, g: Buffer, x: Buffer) -> Buffer:
     (tokens, dim), experts = x.shape, g.shape[1]
     d_gate = p.empty((experts, dim), x.dtype)
     grid = cdiv(experts, 4) * cdiv(dim, 16), 32 * min(16, cdiv(tokens, 128))
-    _launch(p, "gate_gradient", grid, x, experts, g, x, mask, d_gate)
+    _launch(p, "gate_gradient", grid, x, experts, g, x, d_gate)
     return d_gate
 
 

@@ -81,13 +81,14 @@ def backward(
         d_down = groups.outer(d_out, hidden, wanted.keep)
     if wanted.down_bias:
         d_down_bias = permute.emit_expert_sums(p, dy, a.weights, a.plan, wanted.keep)
-    if wanted.weights:
-        d_weights = permute.emit_sum_shares(p, a.x, shares, a.targets, a.sources)
-        if a.down_bias:
-            permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, d_weights)
-    if wanted.x:
-        d_rows = groups.matmul(d_pre, up.transposed())
-        dx = permute.emit_combine(p, d_rows, None, a.targets, a.sources)
+    if wanted.x or wanted.weights:
+        d_weights = p.empty(a.weights.shape, a.weights.dtype) if wanted.weights else None
+        d_rows = groups.matmul(d_pre, up.transposed()) if wanted.x else groups.empty(0)
+        sums = d_weights and (shares, d_weights)
+        summed = permute.emit_combine(p, d_rows, None, a.targets, a.sources, sums)
+        dx = summed if wanted.x else None
+    if d_weights and a.down_bias:
+        permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, d_weights)
     if wanted.up:
         rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
         d_up = groups.outer(d_pre, rows, wanted.keep)

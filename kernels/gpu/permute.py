@@ -23,10 +23,30 @@ def emit_gather(p: Program, x: Buffer, scale: Buffer | None, *plan: Buffer) -> B
     return rows
 
 
-def emit_combine(p: Program, rows: Buffer, scale: Buffer | None, *plan: Buffer) -> Buffer:
-    y, pack = p.empty((*plan[0].shape[:-1], rows.shape[-1]), rows.dtype), pack_of(rows)
-    threads = 32 * math.prod(y.shape[:-1]) * cdiv(y.shape[-1] // pack, 32)
-    _launch(p, "combine", rows, pack, threads, _plan(rows, pack, *plan), rows, scale, y)
+def emit_combine(
+    p: Program,
+    rows: Buffer,
+    scale: Buffer | None,
+    targets: Buffer,
+    sources: Buffer,
+    shares: tuple[Buffer, Buffer] | None = None,
+) -> Buffer:
+    """``shares`` are terms ``[n, R]``, and what receives each assignment's sum of them."""
+    y, pack = p.empty((*targets.shape[:-1], rows.shape[-1]), rows.dtype), pack_of(rows)
+    threads = 32 * math.prod(y.shape[:-1]) * max(1, cdiv(y.shape[-1] // pack, 32))
+    terms = (shares[0], shares[0].shape[0], shares[1]) if shares else (None, 0, None)
+    _launch(
+        p,
+        "combine",
+        rows,
+        pack,
+        threads,
+        _plan(rows, pack, targets, sources),
+        rows,
+        scale,
+        y,
+        terms,
+    )
     return y
 
 
@@ -34,14 +54,6 @@ def emit_row_dot(p: Program, x: Buffer, rows: Buffer, *plan: Buffer) -> Buffer:
     dots, pack = p.empty(plan[0].shape, wide(x.dtype)), min(pack_of(x), pack_of(rows))
     _launch(p, "row_dot", x, pack, 32 * dots.size, _plan(x, pack, *plan), x, rows, dots)
     return dots
-
-
-def emit_sum_shares(p: Program, like: Buffer, shares: Buffer, *plan: Buffer) -> Buffer:
-    """``shares [n, R]`` summed over ``n``, for each assignment. ``like`` only picks the module."""
-    sums, pack = p.empty(plan[0].shape, shares.dtype), pack_of(like)
-    at = _plan(like, pack, *plan)
-    _launch(p, "sum_shares", like, pack, sums.size, at, shares, shares.shape[0], sums)
-    return sums
 
 
 def emit_expert_sums(
@@ -81,7 +93,7 @@ def _alone(step: Build) -> Callable[..., Tensor]:
     return lambda *tensors: run(*contiguous(*tensors))
 
 
-gather, combine, row_dot = map(_alone, (emit_gather, emit_combine, emit_row_dot))
+gather, combine, row_dot = _alone(emit_gather), _alone(emit_combine), _alone(emit_row_dot)
 
 
 def pack_of(x: Buffer) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from puremoe.kernels.gpu import gate, sort
 from puremoe.kernels.reference import route as reference
-from puremoe.kernels.reference.route import Backward, Route, Rule
+from puremoe.kernels.reference.route import Backward, Route, Rule, tokens_for
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 from puremoe.kernels.runtime.runner import contiguous, program
@@ -31,12 +31,13 @@ def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
     if b.probs.shape[-1] > _MOST_EXPERTS:
         return reference.backward(b, dx)
     a, given = b.of, contiguous(*b[1:-2], b.of.mask)
+    x = tokens_for(b)
     if a.gate is not None:
-        grads = _to_tokens(a.x, a.gate, dx, *given, rule=a.rule, needs=(*b.needs,))
+        grads = _to_tokens(x, a.gate, dx, *given, rule=a.rule, needs=(*b.needs,))
         if grads is not None:
             return grads if dx is None else [dx, *grads]
     g = _to_logits(*given, rule=a.rule, dtype=reference.gradient_dtype(a))
-    return reference.through_gate(b, g, dx)
+    return reference.through_gate(b, x, g, dx)
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -96,7 +97,7 @@ def _to_tokens(
     grads = [p.empty(x.shape, x.dtype)] if needs[0] and not dx else []
     if needs[0]:
         gate.emit_input_gradient(p, g, weight, dx, dx or grads[0])
-    return [*grads, gate.emit_gradient(p, g, x, mask=given[-1])] if needs[1] else grads
+    return [*grads, gate.emit_gradient(p, g, x)] if needs[1] else grads
 
 
 @program

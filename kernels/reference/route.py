@@ -77,7 +77,7 @@ def forward(a: Route) -> Routed:
 
 def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
     """The gradients that are needed. That of ``x`` is added to ``dx``, in place, if given."""
-    return through_gate(b, logits_gradient(b).contiguous(), dx)
+    return through_gate(b, tokens_for(b), logits_gradient(b).contiguous(), dx)
 
 
 def masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -163,12 +163,16 @@ def gradient_dtype(a: Route) -> torch.dtype:
     return a.x.dtype if a.gate is None else dense.common_dtype(a.x, a.gate)
 
 
+def tokens_for(b: Backward) -> Tensor:
+    """The gate's gradient sums over all tokens, so the masked ones must be zero."""
+    return masked(b.of.x, b.of.mask) if b.needs[1] else b.of.x
+
+
 def through_gate(
-    b: Backward, g: Tensor, dx: Tensor | None, product: dense.Product = dense.matmul
+    b: Backward, x: Tensor, g: Tensor, dx: Tensor | None, product: dense.Product = dense.matmul
 ) -> list[Tensor]:
     """The rest of ``backward``. Without ``dx``, it is differentiable if ``product`` is."""
-    _, x, gate, mask, _ = b.of
-    if gate is None:
+    if (gate := b.of.gate) is None:
         return [g] if b.needs[0] else []
     if dx is not None and gate.ndim == 2 and x.dtype == gate.dtype:
         dx.flatten(0, -2).addmm_(g.flatten(0, -2), gate)
@@ -177,5 +181,5 @@ def through_gate(
         dx = own if dx is None else dx.add_(own)
     grads = [] if dx is None else [dx]
     if b.needs[1]:
-        grads.append(dense.weight_gradient(product, g, masked(x, mask), b.keep, gate.dtype))
+        grads.append(dense.weight_gradient(product, g, x, b.keep, gate.dtype))
     return grads

@@ -98,7 +98,7 @@ class MoEConfig:
             raise check.fail("shared_gate is set, but shared_hidden is 0; give it a width")
         if not callable(self.router) or isinstance(self.router, type):
             raise check.fail(f"router is {self.router!r}; pass a router, such as TopK(2)")
-        if check_experts := traits_of(self.router).check:
+        if (check_experts := traits_of(self.router).check) is not None:
             check_experts(self.gate_outputs)
         if traits_of(self.router).slots:
             if self.capacity is not None or self.weighting != "after":

@@ -101,8 +101,9 @@ def _in_a_row(
 ) -> tuple[Tensor, Routing]:
     """The two halves. Where nothing stands between their primitives, autograd sees one node."""
     fused, activation = traits_of(router).fused, fused_activation(call.config)
-    is_direct = drops_nothing(call.config) and not call.ranks
-    if fused and activation and is_direct and (weight := gate_weight(call, gate)) is not None:
+    is_direct = fused is not None and drops_nothing(call.config) and call.ranks is None
+    weight = gate_weight(call, gate) if is_direct else None
+    if weight is not None and activation is not None and fused is not None:
         choice = fused(call.x, weight, call.mask, bias, True)
         y, *routed = layer_p(Layer(choice, *in_order(experts), activation))
         return y, as_routing(routed)

@@ -54,8 +54,8 @@ def choose(
 ) -> tuple[Routing, Plan | None]:
     """The router's choices, less what the capacity and the budget drop; and their plan."""
     config, traits = call.config, traits_of(router)
-    is_local = traits.per_token or not call.ranks
-    if traits.fused and is_local:
+    is_local = traits.per_token or call.ranks is None
+    if traits.fused is not None and is_local:
         weight, takes_all = gate_weight(call, gate), drops_nothing(config)
         x = gate_logits(call, gate) if weight is None else call.x
         routed = route_p(traits.fused(x, weight, call.mask, bias, plans and takes_all))
@@ -65,7 +65,7 @@ def choose(
     else:
         logits = gate_logits(call, gate)
         router = router.in_place_of(config.router) if hasattr(router, "in_place_of") else router
-        router = call.ranks.with_all_tokens(router) if call.ranks and not is_local else router
+        router = call.ranks.with_all_tokens(router) if call.ranks and not traits.per_token else router
         routing = _completed(call, router(logits, mask=call.mask, bias=bias, key=key), logits)
 
     wanted = kept = needs_rows(routing.experts, routing.kept, config)
@@ -74,7 +74,7 @@ def choose(
         kept = queue_slots(routing._replace(kept=kept), config.capacity, key=lottery) >= 0
     if config.budget is not None:
         kept = within_budget(kept, config.budget)
-    most = traits.rows(*routing.logits.shape) if traits.rows and is_local else None
+    most = traits.rows(*routing.logits.shape) if traits.rows is not None and is_local else None
     plan = plan_for(config, routing.experts, kept, most) if plans or most is not None else None
     if plan and most is not None:  # The router may keep more than it said.
         kept = plan.kept

@@ -14,6 +14,7 @@ from puremoe.kernels.reference.route import (
     logits_gradient,
     masked,
     through_gate,
+    tokens_for,
     weigh,
 )
 from puremoe.pure.ops.fused import Results, fused
@@ -58,7 +59,7 @@ def _save(run: Callable[[Route], Results], a: Route) -> tuple[Results, Backward,
 
 
 def unfused_backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
-    grads = through_gate(b, logits_gradient(b), None, matmul)
+    grads = through_gate(b, tokens_for(b), logits_gradient(b), None, matmul)
     return grads if dx is None else [grads[0] + dx, *grads[1:]]
 
 

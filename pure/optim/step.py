@@ -125,7 +125,8 @@ def _prepare(call: _Call, leaves: Leaves, groups: list[Group]) -> tuple[Scalars,
     rates, chosen = settings(recipe, call.params, leaves.structure, count)
     flags = recipe.decoupled, moments.bias_correction, _may_skip(call)
     options = [Options([chosen[i] for i in x.positions] if chosen else [], *flags) for x in groups]
-    vectors = [stack(x, count.device, for_kernel=bool(recipe.rule.moments)) for x in (hyper, rates)]
+    is_fused = recipe.rule.moments is not None
+    vectors = [stack(x, count.device, for_kernel=is_fused) for x in (hyper, rates)]
     return Scalars(vectors[0], vectors[1], count, squares), options
 
 

@@ -21,7 +21,7 @@ class Steered:
     @property
     def traits(self) -> RouterTraits:
         traits = traits_of(self.router)  # The bias goes by the experts' numbers.
-        return traits._replace(symmetric=False, fused=traits.fused and self._fused)
+        return traits._replace(symmetric=False, fused=None if traits.fused is None else self._fused)
 
     def _fused(self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, plans: bool) -> Any:
         bias = self.bias.to(x.device) if bias is None else bias

@@ -63,10 +63,12 @@ def interpret(kernel, *args, **options):
         kernel(*args, **options)
 
 
-def sum_shares(layout, shares, count, sums):
-    targets = layout[0].flatten(-2).long()
-    taken = shares.sum(0).gather(-1, targets.clamp(min=0))
-    sums.copy_(taken.where(targets >= 0, 0).view(sums.shape))
+def combine(at, rows, scale, out, shares):
+    out.copy_(permute.combine(rows, scale, *at[:2]))
+    if (sums := shares[2]) is not None:
+        targets = at[0].flatten(-2).long()
+        taken = shares[0].sum(0).gather(-1, targets.clamp(min=0))
+        sums.copy_(taken.where(targets >= 0, 0).view(sums.shape))
 
 
 def fill_spare(offsets, rows, *_):
@@ -94,7 +96,6 @@ TWINS = {
     "expert_sums": expert_sums,
     "add_bias_dots": add_bias_dots,
     "gather": lambda at, x, scale, out: out.copy_(permute.gather(x, scale, *at[:2])),
-    "combine": lambda at, rows, scale, out: out.copy_(permute.combine(rows, scale, *at[:2])),
-    "sum_shares": sum_shares,
+    "combine": combine,
     "fill_spare": fill_spare,
 }

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import struct
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -94,8 +93,6 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
     expected = ours(optimizer, params, history, donate=True)[0]
     monkeypatch.setattr(adam, "launch", launch)
     monkeypatch.setattr(backend, "load", lambda *args, **options: adam)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert_near(torch.cat(ours(optimizer, params, history, donate=True)[0]), torch.cat(expected))
 
 

@@ -18,7 +18,7 @@ TRITON = {"build_table", "plain", "activate", "pull_back", "outer"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
 CUDA |= {"sum_chunks", "finish_means", "mean_gradient", "sketch", "compare_with_sketch"}
-CUDA |= {"gather", "combine", "row_dot", "sum_shares", "fill_spare"}
+CUDA |= {"gather", "combine", "row_dot", "fill_spare"}
 CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
 HOPPER = {"prepare", "product", "thin_product", "merge_groups", "merge_rows"}
 

@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 
 // d_gate = g.T @ x. A block has four experts by two packs, and its pairs of lanes share the tokens.
 extern "C" __global__ void __launch_bounds__(512, 1)
-    gate_gradient(Gate size, const VALUE* g, const Eight* x, const bool* mask, VALUE* d_gate) {
+    gate_gradient(Gate size, const VALUE* g, const Eight* x, VALUE* d_gate) {
   await_previous_kernel();
   __shared__ float of_warp[16][4][16];
   const u32 experts = size.experts, packs = size.packs, across = (packs + 1) / 2;
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     VALUE factors[GATE_LOADS][4] = {};
 #pragma unroll
     for (u32 k = 0, token = first; k < GATE_LOADS; ++k, token += pairs) {
-      if (token >= tokens || (mask && !mask[token])) continue;  // Padding may hold NaN.
+      if (token >= tokens) continue;
       values[k] = x[token * packs + min(left + side, packs - 1)];
       for (u32 e = 0; e < 4; ++e) factors[k][e] = g[token * experts + min(top + e, experts - 1)];
     }

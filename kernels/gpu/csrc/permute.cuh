@@ -48,19 +48,33 @@ extern "C" __global__ void gather(Plan at, const Piece* x, const Wide<T>* scale,
   }
 }
 
+// Terms [count][batches][rows], and where each assignment's sum of them goes, unless that is null.
+struct Shares {
+  const Wide<T>* terms;
+  i64 count;
+  Wide<T>* sums;
+};
+
 // A warp to 32 pieces of a token. Its lanes look up 32 choices at a time, so a token that lists many
-// and keeps few costs no more than the few.
-extern "C" __global__ void combine(Plan at, const Piece* rows, const Wide<T>* scale, Piece* y) {
+// and keeps few costs no more than the few. The first warp also sums the shares,
+// which saves a launch.
+extern "C" __global__ void combine(Plan at, const Piece* rows, const Wide<T>* scale, Piece* y,
+                                   Shares shares) {
   await_previous_kernel();
-  const u32 lane = threadIdx.x % 32, spans = (at.pieces + 31) / 32;
-  const i64 warp = thread_index() / 32, token = warp / spans, i = (warp - token * spans) * 32 + lane;
+  const u32 lane = threadIdx.x % 32, spans = max(1, int(at.pieces + 31) / 32);
+  const i64 warp = thread_index() / 32, token = warp / spans, i = warp % spans * 32 + lane;
   if (token >= at.batches * at.tokens) return;
-  rows += (at.batches > 1 ? token / at.tokens : 0) * at.rows * at.pieces + i;
+  const i64 first_row = at.batches > 1 ? token / at.tokens * at.rows : 0;
+  rows += first_row * at.pieces + i;
   Wide<T> sum[PACK] = {};
   for (int choice = lane; choice - lane < at.choices; choice += 32) {
     const i64 assignment = token * at.choices + choice;
     const int row = choice < at.choices ? at.target(0, assignment) : -1;
     const Wide<T> factor = scale && choice < at.choices ? scale[assignment] : 1;
+    const bool sums_shares = shares.sums && i < 32 && choice < at.choices;
+    Wide<T> share = 0;
+    for (i64 n = 0; sums_shares && row >= 0 && n < shares.count; ++n)
+      share += shares.terms[n * at.batches * at.rows + first_row + row];
     for (u32 left = __ballot_sync(ALL_LANES, row >= 0); left;) {
       Piece pieces[IN_FLIGHT] = {};
       Wide<T> factors[IN_FLIGHT] = {};
@@ -74,6 +88,7 @@ extern "C" __global__ void combine(Plan at, const Piece* rows, const Wide<T>* sc
       for (int k = 0; k < IN_FLIGHT; ++k)
         for (int j = 0; j < PACK; ++j) sum[j] += factors[k] * pieces[k].at[j];
     }
+    if (sums_shares) shares.sums[assignment] = share;
   }
   Piece piece;
   for (int j = 0; j < PACK; ++j) piece.at[j] = T(sum[j]);
@@ -157,17 +172,6 @@ extern "C" __global__ void __launch_bounds__(512)
   Piece piece;
   for (int j = 0; j < PACK; ++j) piece.at[j] = T(sum[j]);
   sums[group * at.pieces + i] = piece;
-}
-
-// A thread to an assignment. shares is [count][batches][rows].
-extern "C" __global__ void sum_shares(Plan at, const Wide<T>* shares, i64 count, Wide<T>* sums) {
-  await_previous_kernel();
-  const i64 assignment = thread_index(), assignments = at.tokens * at.choices;
-  if (assignment >= at.batches * assignments) return;
-  const i64 row = at.target(assignment / assignments, assignment);
-  Wide<T> sum = 0;
-  for (i64 i = 0; row >= 0 && i < count; ++i) sum += shares[i * at.batches * at.rows + row];
-  sums[assignment] = sum;
 }
 
 // A warp to a row. Rows past the last group become zero.
