@@ -285,12 +285,18 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
             _pop_level()
 
 
-def saved_by(node: Any) -> dict[str, Any]:
-    """The operands that a node of autograd holds for its backward pass, with no hook run."""
+def saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
+    """The named operands that a node of autograd holds for its backward pass, with no hook run."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return {name: x for name, x in vars(node).items() if not name.startswith("_")}
-    values = {name: getattr(node, name) for name in _saved_names(node.__class__)}
-    return {name: x.data if type(x) is _SavedTensor else x for name, x in values.items()}
+        for name, x in vars(node).items():
+            if type(x) in (list, tuple):
+                yield from [((name, i), y) for i, y in enumerate(x) if type(y) is float]
+            elif name[0] != "_":
+                yield name, x
+    else:
+        for name in _saved_names(node.__class__):
+            x = getattr(node, name)
+            yield name, x.data if type(x) is _SavedTensor else x
 
 
 _SavedTensor = _require("_C._autograd.SavedTensor")

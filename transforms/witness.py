@@ -26,6 +26,9 @@ _DIFFERS = (
 # How far rounding may move a result, relative and in norm, with room for long sums.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
+# Numbers, and tensors, by their node and name.
+Constants = tuple[dict[Any, float], dict[Any, Tensor]]
+
 
 class Witness:
     """Remembers a first run. ``dtypes`` are those that the function may compute in."""
@@ -33,25 +36,21 @@ class Witness:
     def __init__(self, dtypes: Iterable[Any]) -> None:
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
-        self.constants: dict[tuple[str, ...], dict[Any, Any]] = {}  # By a level's operations.
+        self.constants: dict[tuple[str, ...], Constants] = {}  # By a level's operations.
+        self.versions: dict[int, list[int]] = {}
         self.reached: set[int] = set()
 
     def see(self, outputs: Sequence[Tensor], records: list[Record]) -> None:
         """The plain results, with any ``vmap``'s axes in front. This empties ``records``."""
         for y in outputs:
             self.results.append((y.shape, y.dtype, _sketch(y)))
-        weak = {
-            record.operations: {place: _weakly(x) for place, x in _constants(record).items()}
-            for record in records
-        }
-        self.reached = {i for x in records for i in x.reached}
+        self.reached = {i for record in records for i in record.reached}
+        self.constants = {record.operations: _constants(record) for record in records}
+        weak = [(found, _weaken(found)) for _, found in self.constants.values() if found]
         records.clear()  # What outlives them is closed over, and costs nothing to keep.
-        for operations, constants in weak.items():
-            self.constants[operations] = {
-                place: (x, isinstance(x, Tensor) and internals.versions([x]))
-                for place, held in constants.items()
-                if (x := held()) is not None
-            }
+        for found, references in weak:
+            found |= {place: x for place, held in references if (x := held()) is not None}
+            self.versions |= {id(x): internals.versions([x]) for x in found.values()}
 
     def confirm(
         self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
@@ -63,19 +62,20 @@ class Witness:
             for i in used:
                 self._compare(internals.batch_axes_first(outputs[i]), *self.results[i])
             # A run with other operations, such as a sum in another order, has only its results.
-            before = self.constants.get(record.operations, {})
-            for place, new in _constants(record).items() if before else ():
-                old, version = before.get(place, (None, None))
-                if isinstance(old, Tensor) and isinstance(new, Tensor):
-                    if internals.versions([old]) != version:
-                        raise ValueError(_DIFFERS)
-                    if new is not old and (new.shape, new.dtype) == (old.shape, old.dtype):
-                        self._compare(new, old.shape, old.dtype, _sketch(old))
-                elif type(old) is type(new) is float and not self._is_near(old, new):
-                    raise ValueError(_DIFFERS)
+            if (before := self.constants.get(record.operations)) is not None:
+                self._compare_constants(before, _constants(record))
 
-    def _is_near(self, old: Any, new: Any) -> bool:
-        return math.isnan(old) or math.isclose(old, new, rel_tol=self.tolerance)
+    def _compare_constants(self, before: Constants, now: Constants) -> None:
+        for place, number in before[0].items() if before[0] != now[0] else ():
+            is_near = math.isclose(number, now[0].get(place, number), rel_tol=self.tolerance)
+            if not (is_near or math.isnan(number)):
+                raise ValueError(_DIFFERS)
+        for place, old in before[1].items():
+            if internals.versions([old]) != self.versions[id(old)]:
+                raise ValueError(_DIFFERS)
+            new = now[1].get(place, old)
+            if new is not old and (new.shape, new.dtype) == (old.shape, old.dtype):
+                self._compare(new, old.shape, old.dtype, _sketch(old))
 
     def _compare(
         self, y: Tensor, shape: torch.Size, dtype: torch.dtype, sketch: Tensor | None
@@ -89,25 +89,27 @@ class Witness:
                 require(is_near, _DIFFERS)
 
 
-def _constants(record: Record) -> dict[tuple[int, str], Tensor | float | None]:
-    def constant(x: Any) -> Tensor | float | None:
-        if not isinstance(x, Tensor):
-            return float(x) if isinstance(x, (int, float)) else None
-        if x.requires_grad or type(x := internals.unwrapped(x)) not in (Tensor, torch.nn.Parameter):
-            return None
-        is_number = x.is_cpu and not (x.ndim or x.is_complex() or internals.dispatch_modes())
-        return float(x.detach()) if is_number else x
+def _constants(record: Record) -> Constants:
+    numbers: dict[Any, float] = {}
+    tensors: dict[Any, Tensor] = {}
+    for i, node in enumerate(record.nodes):
+        for name, x in internals.saved_by(node):
+            if isinstance(x, (int, float)):
+                numbers[i, name] = x
+            elif isinstance(x, Tensor) and not x.requires_grad:
+                if type(x := internals.unwrapped(x)) not in (Tensor, torch.nn.Parameter):
+                    continue
+                if x.ndim or not x.is_cpu or x.is_complex() or internals.dispatch_modes():
+                    tensors[i, name] = x
+                else:
+                    with internals.outside_transforms():
+                        numbers[i, name] = float(x.detach())
+    return numbers, tensors
 
-    with internals.outside_transforms():
-        return {
-            (i, name): constant(x)
-            for i, node in enumerate(record.nodes)
-            for name, x in internals.saved_by(node).items()
-        }
 
-
-def _weakly(x: Any) -> Any:
-    return ref(x) if isinstance(x, Tensor) and x.numel() > 1 else lambda: x
+def _weaken(tensors: dict[Any, Tensor]) -> list[tuple[Any, ref[Tensor]]]:
+    """Take out all but the scalars."""
+    return [(place, ref(tensors.pop(place))) for place, x in [*tensors.items()] if x.numel() > 1]
 
 
 def _sketch(y: Tensor) -> Tensor | None:

@@ -11,13 +11,13 @@ import puremoe
 
 # A name goes under the heading with the longest entry that its module's name starts with.
 SECTIONS = {
-    "The layer": ["pure"],
-    "Routing": [f"pure.{name}" for name in ("rout", "gates", "capacity", "losses", "statistics")],
+    "The layer": ["pure", "pure.routers.dispatch"],
+    "Routing": ["pure.routers", *(f"pure.layer.{name}" for name in ("soft", "losses", "stat"))],
     "Keys": ["pure.keys"],
     "Optimizers": ["pure.optim"],
     "Transforms": ["transforms"],
     "Meshes and collectives": ["pure.sharding", "transforms.sharding"],
-    "Experts across ranks": ["pure.parallel"],
+    "Experts across ranks": ["pure.layer.parallel", "pure.layer.rebalance", "pure.optim.sharded"],
     "Checkpoints, NumPy and plots": ["checkpoint", "arrays", "plot"],
     "Other libraries": [""],
 }

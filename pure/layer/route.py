@@ -65,7 +65,9 @@ def choose(
     else:
         logits = gate_logits(call, gate)
         router = router.in_place_of(config.router) if hasattr(router, "in_place_of") else router
-        router = call.ranks.with_all_tokens(router) if call.ranks and not traits.per_token else router
+        router = (
+            call.ranks.with_all_tokens(router) if call.ranks and not traits.per_token else router
+        )
         routing = _completed(call, router(logits, mask=call.mask, bias=bias, key=key), logits)
 
     wanted = kept = needs_rows(routing.experts, routing.kept, config)

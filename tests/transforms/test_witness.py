@@ -162,3 +162,13 @@ def test_a_change_that_only_the_gradient_shows_is_refused(kind, transform):
     TRANSFORMS[transform](lambda w: loss(w, 2))(torch.zeros(3))
     with pytest.raises(ValueError, match="second run"):
         TRANSFORMS[transform](lambda w: loss(w, 3))(torch.zeros(3))
+
+
+def test_another_scale_on_experts_that_give_zero_is_refused():
+    box, config = SimpleNamespace(router=pm.TopK(2)), pm.MoEConfig(4, 3, 3, pm.TopK(2))
+    params = pm.init_moe(pm.key(0), config)
+    params["experts"]["down"].zero_().requires_grad_()
+    y = pm.remat(lambda p: pm.moe(p, torch.ones(2, 4), config, router=box.router)[0])(params)
+    box.router = pm.TopK(2, scale=2.0)
+    with pytest.raises(ValueError, match="second run"):
+        y.sum().backward()
