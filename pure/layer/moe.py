@@ -23,7 +23,7 @@ from puremoe.pure.layer.route import choose, drops_nothing, gate_logits, gate_we
 from puremoe.pure.layer.soft import mix
 from puremoe.pure.ops.layer import layer_p
 from puremoe.pure.routers.dispatch import shaped_like, with_axes
-from puremoe.pure.routers.routing import Router, Routing, traits_of
+from puremoe.pure.routers.routing import Router, Routing, is_fused, traits_of
 from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
@@ -95,16 +95,16 @@ def _in_a_row(
     gate: Any,
     experts: Any,
     tokens: Tensor,
-    router: Router,
+    router: Any,
     bias: Tensor | None,
     key: Tensor | None,
 ) -> tuple[Tensor, Routing]:
     """The two halves. Where nothing stands between their primitives, autograd sees one node."""
-    fused, activation = traits_of(router).fused, fused_activation(call.config)
-    is_direct = fused is not None and drops_nothing(call.config) and call.ranks is None
+    activation = fused_activation(call.config)
+    is_direct = is_fused(router) and drops_nothing(call.config) and call.ranks is None
     weight = gate_weight(call, gate) if is_direct else None
-    if weight is not None and activation is not None and fused is not None:
-        choice = fused(call.x, weight, call.mask, bias, True)
+    if weight is not None and activation is not None:
+        choice = router.operands(call.x, weight, call.mask, bias, True)
         y, *routed = layer_p(Layer(choice, *in_order(experts), activation))
         return y, as_routing(routed)
     routing, plan = choose(call, gate, router, bias, key, plans=True)

@@ -15,7 +15,7 @@ from puremoe.pure.ops.route import route_p
 from puremoe.pure.routers.capacity import as_capacity, budget_rows, queue_slots, within_budget
 from puremoe.pure.routers.dispatch import Plan, shaped_like, sorted_plan
 from puremoe.pure.routers.gates import LinearGate
-from puremoe.pure.routers.routing import Router, Routing, checked, masked, traits_of
+from puremoe.pure.routers.routing import Router, Routing, checked, is_fused, masked, traits_of
 from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
@@ -50,15 +50,15 @@ def route(
 
 
 def choose(
-    call: Call, gate: Any, router: Router, bias: Tensor | None, key: Tensor | None, *, plans: bool
+    call: Call, gate: Any, router: Any, bias: Tensor | None, key: Tensor | None, *, plans: bool
 ) -> tuple[Routing, Plan | None]:
     """The router's choices, less what the capacity and the budget drop; and their plan."""
     config, traits = call.config, traits_of(router)
     is_local = traits.per_token or call.ranks is None
-    if traits.fused is not None and is_local:
+    if is_fused(router) and is_local:
         weight, takes_all = gate_weight(call, gate), drops_nothing(config)
         x = gate_logits(call, gate) if weight is None else call.x
-        routed = route_p(traits.fused(x, weight, call.mask, bias, plans and takes_all))
+        routed = route_p(router.operands(x, weight, call.mask, bias, plans and takes_all))
         routing = as_routing(routed)
         if takes_all:
             return routing, Plan(*routed[-3:]) if plans else None

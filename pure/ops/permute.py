@@ -1,6 +1,7 @@
-"""The primitives that move values between tokens and rows. Each one's derivatives are the others.
+"""The plan's sort, and three primitives that move values between tokens and rows by it.
 
-``targets`` and ``sources`` are a plan's two index tensors, and ``scale [T, K]`` is optional.
+Each one's derivatives are the other two. ``targets`` and ``sources`` are a plan's two index
+tensors, and ``scale [T, K]`` is optional.
 """
 
 from typing import Any
@@ -55,7 +56,7 @@ row_dot_p: Operation = multilinear(
 )
 
 
-def _fake(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[Any, ...]:
+def _fake_sort(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[Any, ...]:
     batch = experts.shape[:-2]
     shapes = experts.shape, (*batch, rows), (*batch, num_experts + 1)
     return tuple(experts.new_empty(shape, dtype=torch.int32) for shape in shapes)
@@ -65,6 +66,6 @@ def _fake(experts: Tensor, kept: Tensor, num_experts: int, rows: int) -> tuple[A
 sort_p: Operation = primitive(
     "sort(Tensor experts, Tensor kept, int num_experts, SymInt rows) -> (Tensor, Tensor, Tensor)",
     kernel=lambda experts, *args: backend.load("sort", experts.device).sort(experts, *args),
-    fake=_fake,
+    fake=_fake_sort,
     batch=batch_in_front(lambda: sort_p),
 )

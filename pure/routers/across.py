@@ -26,7 +26,7 @@ class ExpertChoice(Declared):
 
     factor: float = 2.0
 
-    normalize = False  # For ``Replay``.
+    score, normalize, scale = "softmax", False, 1.0  # How ``Replay`` is to weigh in its place.
 
     def __post_init__(self) -> None:
         Checker("ExpertChoice").amount("factor", self.factor)

@@ -130,9 +130,9 @@ _OTHER_SCORING = (
 
 def _scoring_of(router: Any) -> Scoring:
     router = getattr(router, "router", router)  # A loaded block's is wrapped with its bias.
-    names = [name for name in ("score", "normalize", "scale") if hasattr(router, name)]
-    is_scoring = getattr(router, "score", "softmax") in SCORES
-    return Scoring(**{name: getattr(router, name) for name in names if is_scoring})
+    options: Any = {name: getattr(router, name, ()) for name in ("score", "normalize", "scale")}
+    is_declared = all(not isinstance(x, tuple) for x in options.values())
+    return Scoring(**options) if is_declared and options["score"] in SCORES else Scoring()
 
 
 def _explains(scoring: Scoring, recorded: Routing, kept: Tensor) -> Tensor:

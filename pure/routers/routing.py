@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
-from puremoe.kernels.reference.route import Route, masked
+from puremoe.kernels.reference.route import masked
 from puremoe.pure.checks import Checker
 
 
@@ -71,8 +71,8 @@ class RouterTraits(NamedTuple):
         slots: It makes no choices. Each expert instead works on so many weighted means of a
             sequence's tokens, as with ``Soft``.
         check: ``(num_experts)`` raises if it cannot work with so many. ``MoEConfig`` calls it.
-        fused: It is the routing primitive, whose operands this gives, as ``TopK.operands`` does.
-            The layer then puts a linear gate and the plan in the same call.
+        fused: It is the routing primitive, and its class has ``operands``, as ``TopK`` does. The
+            layer then puts a linear gate and the plan in the same call.
     """
 
     per_token: bool = False
@@ -80,7 +80,7 @@ class RouterTraits(NamedTuple):
     rows: Callable[[int, int], int] | None = None
     slots: int = 0
     check: Callable[[int], None] | None = None
-    fused: Callable[..., Route] | None = None
+    fused: bool = False
 
 
 _NOTHING = RouterTraits()
@@ -96,6 +96,11 @@ class Declared:
 
 def traits_of(router: Any) -> RouterTraits:
     return getattr(router, "traits", _NOTHING)
+
+
+def is_fused(router: Any) -> bool:
+    """A wrapper or a subclass that borrows a router's traits must still be called."""
+    return traits_of(router).fused and "operands" in type(router).__dict__
 
 
 def assignments(caller: str, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:

@@ -66,8 +66,7 @@ class TopK(Scoring):
     @property
     def traits(self) -> RouterTraits:
         is_quiet = not (self.noise or self.jitter)  # Noise depends on a token's place in the batch.
-        is_fused = is_quiet and not isinstance(self.scale, Tensor)
-        fused = self.operands if is_fused else None
+        fused = is_quiet and not isinstance(self.scale, Tensor)
         return RouterTraits(is_quiet, not self.groups, check=self.check, fused=fused)
 
     def check(self, num_experts: int) -> None:

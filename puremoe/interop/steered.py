@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.routing import RouterTraits, Routing, traits_of
+from puremoe.pure.routers.routing import RouterTraits, Routing, is_fused, traits_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +20,12 @@ class Steered:
 
     @property
     def traits(self) -> RouterTraits:
-        traits = traits_of(self.router)  # The bias goes by the experts' numbers.
-        return traits._replace(symmetric=False, fused=None if traits.fused is None else self._fused)
+        # The bias goes by the experts' numbers.
+        return traits_of(self.router)._replace(symmetric=False, fused=is_fused(self.router))
 
-    def _fused(self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, plans: bool) -> Any:
+    def operands(self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, plans: bool) -> Any:
         bias = self.bias.to(x.device) if bias is None else bias
-        return self.router.traits.fused(x, gate, mask, bias, plans)
+        return self.router.operands(x, gate, mask, bias, plans)
 
     def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
         bias = self.bias.to(logits.device) if bias is None else bias

@@ -8,7 +8,6 @@ from torch.func import grad, vmap
 
 import puremoe as pm
 from puremoe import P
-from puremoe.pure import tree
 from tests.ranks import on
 
 CONFIG = pm.MoEConfig(dim=8, hidden=16, num_experts=4, router=pm.TopK(2))
@@ -39,7 +38,6 @@ def test_entry_points_name_the_dtensor(world):
 
     down = '["experts"]["down"]'
     mixed = {**params, "experts": {**params["experts"], "down": d(params["experts"]["down"])}}
-    adam.step(tree.map(torch.clone, params), params, state, donate=True)  # Now it has a shortcut.
     calls = [
         (f"moe: params{down}", lambda: loss(mixed, x)),
         (f"moe: params{down}", lambda: grad(loss)(mixed, x)),

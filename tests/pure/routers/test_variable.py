@@ -251,3 +251,16 @@ def test_the_sparsity_loss_under_transforms(transform, device):
 
     args = randn(4, 3, device=device), randn(5, 4, device=device)
     check(transform, lambda gate, x: pm.sparsity_loss(pm.ReLU()(x @ gate), 2), papers, *args)
+
+
+@each_transform
+@pytest.mark.covers("Layer: `update_sparsity`")
+def test_the_sparsity_control_under_transforms(transform):
+    def ours(start, logits):
+        return pm.update_sparsity(start.square().sum(), pm.ReLU()(logits), 1.1) * logits
+
+    def papers(start, logits):
+        is_dense = (logits > 0).sum() > 1.1 * len(logits)
+        return start.square().sum() * (1.2 if is_dense else 1 / 1.2) * logits
+
+    check(transform, ours, papers, randn(2), randn(5, 3))

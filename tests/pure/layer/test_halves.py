@@ -104,3 +104,25 @@ def test_errors():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_router_that_borrows_traits_is_still_called():
+    inner, x, params = pm.TopK(2), randn(6, 5), random_params(CONFIG)
+
+    def worst(logits, **options):
+        return inner(-logits, **options)
+
+    class Proxy:
+        __call__ = staticmethod(worst)
+
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+    class Subclass(pm.TopK):
+        traits, __call__ = pm.TopK.traits, staticmethod(worst)
+
+    worst.traits = inner.traits
+    expected = (x @ params["router"]["weight"].T).topk(2, largest=False).indices
+    for router in worst, Proxy(), Subclass(2):
+        assert torch.equal(pm.moe(params, x, CONFIG, router=router)[1].experts, expected)
+        assert torch.equal(pm.route(params, x, CONFIG, router=router).experts, expected)
