@@ -1,6 +1,6 @@
 """The norm of a whole tree, and clipping by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,11 +14,12 @@ from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import check_scalar
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import float_problem
+from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.collectives import psum, pvary
+from puremoe.pure.sharding.marks import Axes
+from puremoe.pure.sharding.mesh import Mesh, frames
 from puremoe.pure.sharding.specs import leaf_specs
 from puremoe.pure.tree import Tree
-
-Axes = tuple[str, ...]
 
 
 def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
@@ -33,8 +34,8 @@ def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
     >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
     tensor(5.)
     """
-    norm, dtype, device, _ = _measure("global_norm", grads, specs)
-    return norm.to(dtype).to(device)
+    mesh, cuts = _cuts("global_norm", grads, specs)
+    return _on(mesh, lambda: _clipped(grads, cuts, None))[1]
 
 
 def clip_by_global_norm(
@@ -52,13 +53,12 @@ def clip_by_global_norm(
     ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     check_scalar("clip_by_global_norm", "max_norm", max_norm, below=None)
-    norm, dtype, device, cuts = _measure("clip_by_global_norm", grads, specs)
-    factor = clip_factor(norm, double(max_norm)).to(dtype)
-    factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
-    leaves, structure = tree.flatten(grads)
-    pairs = zip(leaves, cuts, strict=True)
-    clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
-    return tree.unflatten(structure, clipped), norm.to(dtype).to(device)
+    mesh, cuts = _cuts("clip_by_global_norm", grads, specs)
+    clipped, norm = _on(mesh, lambda: _clipped(grads, cuts, max_norm))
+    if mesh is not None:
+        for g, axes in zip(tree.leaves(clipped), cuts, strict=True):
+            marks.mark(g, mesh, axes)
+    return clipped, norm
 
 
 def leaf_axes(caller: str, specs: Tree, values: Tree, root: str) -> list[Axes]:
@@ -86,15 +86,29 @@ def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
     return reduce(torch.add, [x.to(device) for x in squares])
 
 
-def _measure(
-    caller: str, grads: Tree, specs: Tree
-) -> tuple[Tensor, torch.dtype, torch.device, list[Axes]]:
+def _cuts(caller: str, grads: Tree, specs: Tree) -> tuple[Mesh | None, list[Axes]]:
+    """Each leaf's axes; and their mesh, if the leaves are shards outside ``shard_map``."""
     leaves = tree.leaves(grads)
     for i, g in enumerate(leaves):
         if problem := float_problem(g):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
-    cuts: list[Axes] = [()] * len(leaves)
-    if specs is not None:
-        cuts = leaf_axes(caller, specs, grads, "grads")
+    known = None if frames() else marks.known_cuts(caller, leaves)
+    mesh, cuts = (None, [()] * len(leaves)) if known is None else known
+    return mesh, cuts if specs is None else leaf_axes(caller, specs, grads, "grads")
+
+
+def _on(mesh: Mesh | None, f: Callable[[], tuple[Tree, Tensor]]) -> tuple[Tree, Tensor]:
+    return f() if mesh is None else mesh.run(f, None)
+
+
+def _clipped(grads: Tree, cuts: list[Axes], max_norm: Scalar | None) -> tuple[Tree, Tensor]:
+    leaves, structure = tree.flatten(grads)
     device = leaves[0].device if leaves else torch.get_default_device()
-    return root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves}), device, cuts
+    norm, dtype = root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves})
+    if max_norm is not None:
+        factor = clip_factor(norm, double(max_norm)).to(dtype)
+        factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
+        pairs = zip(leaves, cuts, strict=True)
+        clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
+        grads = tree.unflatten(structure, clipped)
+    return grads, norm.to(dtype).to(device)

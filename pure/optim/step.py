@@ -21,7 +21,9 @@ from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
 from puremoe.pure.optim.recipe import Recipe, check_scalar, settings, stack
 from puremoe.pure.optim.rules import Moments, Scalar
 from puremoe.pure.optim.state import OptimizerState
+from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.collectives import pvary
+from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
 
@@ -51,6 +53,27 @@ def step(
     call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
     leaves = line_up(recipe, params, grads, state)
+    known = None if frames() else marks.known_cuts(f"{recipe.name}.step", *leaves.columns[1::-1])
+    if known is None:
+        return _take(call, leaves, donate)
+
+    # These are one rank's shards, outside shard_map. The ranks step as they would inside.
+    mesh, cuts = known[0], cuts or known[1]
+    stepped = mesh.run(lambda: _take(call._replace(cuts=cuts), leaves, donate), None)
+    for column in line_up(recipe, stepped[0], grads, stepped[1]).columns[1:]:
+        for x, p, axes in zip(column, leaves.columns[1], cuts, strict=False):
+            for part in tree.leaves(x):
+                marks.mark(part, mesh, axes if part.shape == p.shape else ())
+    return stepped
+
+
+def _take(call: _Call, leaves: Leaves, donate: bool) -> tuple[Tree, OptimizerState]:
+    recipe, params, state, cuts = call.recipe, call.params, call.state, call.cuts
+    if any(cuts) and not recipe.rule.elementwise:
+        raise ValueError(
+            f"{recipe.name}.step: the rule is not elementwise, so it cannot run on shards. Use "
+            "shard_optimizer, which gives it whole values."
+        )
     if not donate or is_transformed():
         return _new_values(call, leaves, group(recipe, leaves, cuts))
 
@@ -174,11 +197,6 @@ def _check(call: _Call) -> None:
     if norm is not None and (not isinstance(norm, Tensor) or norm.ndim):
         raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
     refuse_dtensor(caller, "grad_norm", norm)
-    if any(call.cuts) and not call.recipe.rule.elementwise:
-        raise ValueError(
-            f"{caller}: the rule is not elementwise, so it cannot run on shards. Use "
-            "shard_optimizer, which gives it whole values."
-        )
 
 
 def is_transformed() -> bool:

@@ -66,6 +66,7 @@ def load(
     for name, layer in layers(result).items() if snapshot.renumbered else ():
         if name in snapshot.renumbered:
             mark(layer)
+    share.mark(result)
     return result
 
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from puremoe.arrays import as_tensor
 from puremoe.checkpoint.values import is_value
 from puremoe.pure import internals, tree
+from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh
 from puremoe.pure.sharding.simulated import simulated_mesh
-from puremoe.pure.sharding.specs import P
+from puremoe.pure.sharding.specs import P, leaf_specs
 from puremoe.pure.tree import Tree
 from puremoe.transforms.sharding.placed import Placed
 
@@ -86,6 +87,20 @@ class Share:
             raise ValueError(f"{self.who}: two leaves go by the name {root}{twice}; rename a key")
         rows = zip(names, placed.leaves, placed.specs, strict=True)
         return [self._leaf(root, *row) for row in rows]
+
+    def refuse_undeclared_shards(self, values: Tree) -> None:
+        """One rank's shard would be stored as if it were the whole value."""
+        leaves, specs = tree.leaves(values), leaf_specs(self.who, self.specs, values, "tree")
+        for i, (x, spec) in enumerate(zip(leaves, specs, strict=True)):
+            if (found := marks.mark_of(x)) and found.axes and not (self.ranks and spec.axes):
+                raise ValueError(
+                    f"{self.who}: {tree.paths(values, 'tree')[i]} is one rank's shard along "
+                    f"{found.axes} of {found.mesh}. Pass mesh=... and its specs=..., or to_whole."
+                )
+
+    def mark(self, values: Tree) -> None:
+        if self.ranks:
+            Placed(self.who, self.ranks, [values], [self.specs], ["like"]).mark()
 
     def together(self, f: Callable[[], Any]) -> list[Any]:
         """Each rank's ``f()``, which is JSON. If it raises on one rank, it raises on all."""

@@ -43,6 +43,7 @@ def save(
     folder, share = Path(path), Share("save", mesh, specs)
     leads, leaves = share.rank == 0, list[Leaf]()
     share.together(lambda: leaves.extend(share.leaves(tree, "tree")))
+    share.together(lambda: share.refuse_undeclared_shards(tree))
     with ExitStack() as stack:
         shards = share.together(lambda: stack.enter_context(_draft(folder)) if leads else None)[0]
         file = f"{shards}/rank-{share.rank}.safetensors"

@@ -64,6 +64,8 @@ def shard_map(
         arguments = place_arguments("shard_map", mesh, args, in_specs, names)
 
         def on_each_rank() -> Tree:
+            if not whole:
+                arguments.mark()
             arguments.on_copies(watch_gradient)
             if whole:
                 arguments.shard()
@@ -71,6 +73,8 @@ def shard_map(
             if whole:
                 result.unshard()
             result.on_copies(check_result)
+            if not whole:  # An argument that is returned under another spec stays what it was.
+                result.mark(overwrite=False)
             return result.trees()[0]
 
         return mesh.run(on_each_rank, arguments.device())
@@ -87,6 +91,7 @@ def to_local(x: Tree, mesh: Mesh, specs: Tree) -> Tree:
     placed = Placed("to_local", mesh, [x], [specs], ["x"])
     if isinstance(mesh, ProcessMesh):
         mesh.run(placed.shard, None)
+        placed.mark()
     return placed.trees()[0]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
+from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs, regroup
@@ -58,6 +59,12 @@ class Placed:
             if isinstance(x, Tensor):
                 axes = tuple([axis for axis in self.mesh.shape if axis not in spec.axes])
                 self.leaves[i] = f(x, axes, self.names[i])
+
+    def mark(self, *, overwrite: bool = True) -> None:
+        """Say that the leaves are this rank's shards."""
+        for x, spec in zip(self.leaves, self.specs, strict=True):
+            if overwrite or not marks.mark_of(x):
+                marks.mark(x, self.mesh, spec.axes)
 
     def pieces(self, axes: tuple[str, ...]) -> int:
         return math.prod([self.mesh.shape[axis] for axis in axes])

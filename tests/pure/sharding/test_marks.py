@@ -1,0 +1,75 @@
+"""Outside `shard_map`, one rank's shards are not taken for whole values."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+
+import puremoe as pm
+from puremoe import P
+from tests.ranks import on, pool
+
+SPECS = {"cut": P("a"), "twice": P("b", "a"), "copied": P()}
+
+
+def draw():
+    return {name: torch.randn(4, 2, dtype=torch.float64) for name in SPECS}
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@on("simulated", "gloo")
+def test_steps_on_local_shards_clip_and_skip_as_one(world, donate):
+    mesh, adam = (
+        world.mesh(a=2, b=2),
+        pm.adamw(0.1, eps=1.0, max_grad_norm=1.0, skip_nonfinite=True),
+    )
+    whole, history = draw(), [draw() for _ in range(3)]
+    history[1]["twice"][0, 0] = math.inf  # Only one rank sees it.
+    shards = pm.to_local(tree_map(torch.clone, whole), mesh, SPECS)
+    state, own_state = adam.init(whole), adam.init(shards)
+    for grads in history:
+        own = tree_map(torch.clone, pm.to_local(grads, mesh, SPECS))  # Only the parameters tell.
+        whole, state = adam.step(whole, grads, state)
+        shards, own_state = adam.step(shards, own, own_state, donate=donate)
+        assert_close(pm.to_whole(shards, mesh, SPECS), whole)
+        assert_close((own_state.count, own_state.grad_norm), (state.count, state.grad_norm))
+
+
+@on("simulated", "gloo")
+def test_norms_of_what_a_mapped_function_returns(world):
+    mesh, whole = world.mesh(a=2, b=2), draw()
+    layout = {"in_specs": (SPECS,), "out_specs": SPECS, "local": True}
+    double = pm.shard_map(lambda x: tree_map(lambda x: 2 * x, x), mesh, **layout)
+    clipped, norm = pm.clip_by_global_norm(double(pm.to_local(whole, mesh, SPECS)), 0.5)
+    truth = torch.cat([*whole.values()]).norm()
+    assert_close(norm, 2 * truth)
+    assert_close(pm.to_whole(clipped, mesh, SPECS), tree_map(lambda x: x / (2 * truth), whole))
+    assert_close(pm.global_norm(clipped), truth.new_tensor(0.5))
+
+
+@on("gloo")
+def test_a_whole_value_that_shares_memory_with_a_shard_stays_whole(world):
+    mesh, flat = world.mesh(a=2, b=2), torch.ones(8)
+    cut, copied = flat.split(4)
+    layout = {"in_specs": (P("a"), P()), "out_specs": P("a"), "local": True}
+    pm.shard_map(lambda cut, copied: copied, mesh, **layout)(cut, copied)
+    assert_close(torch.stack([*map(pm.global_norm, (cut, copied))]), torch.tensor([8, 4]).sqrt())
+
+
+def save_shards(world, folder):
+    mesh, whole, sgd = world.mesh(a=2, b=2), draw(), pm.sgd(0.1, momentum=0.5)
+    shards = pm.to_local(whole, mesh, SPECS)
+    pm.save(folder, shards, mesh=mesh, specs=SPECS)
+    stepped, state = sgd.step(shards, shards, sgd.init(shards))
+    loaded = pm.load(folder, like=shards, mesh=mesh, specs=SPECS)
+    for held in shards, stepped, state.mu, loaded, tree_map(torch.nn.Parameter, shards):
+        for options in {}, {"mesh": mesh, "check_replicated": False}:
+            with pytest.raises(ValueError, match=r'tree\["cut"\] is one rank\'s shard'):
+                pm.save(folder, held, **options)
+    assert_close(pm.load(folder, like=whole), whole)
+
+
+def test_shards_are_not_saved_as_whole(tmp_path):
+    pool("gloo", 4).run(save_shards, tmp_path)
