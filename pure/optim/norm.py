@@ -93,7 +93,8 @@ def _cuts(caller: str, grads: Tree, specs: Tree) -> tuple[Mesh | None, list[Axes
         if problem := float_problem(g):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
     known = None if frames() else marks.known_cuts(caller, leaves)
-    mesh, cuts = (None, [()] * len(leaves)) if known is None else known
+    whole: list[Axes] = [()] * len(leaves)
+    mesh, cuts = (None, whole) if known is None else known
     return mesh, cuts if specs is None else leaf_axes(caller, specs, grads, "grads")
 
 
