@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from puremoe.kernels import dense
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.sort import sort_unchecked
+from puremoe.kernels.reference.sort import sort_all, sort_unchecked
 
 
 class Rule(NamedTuple):
@@ -70,7 +70,9 @@ def forward(a: Route) -> Routed:
     real = real if a.mask is None else real.logical_and_(a.mask)
     kept, chosen = (real[..., None].expand(experts.shape).clone() for _ in range(2))
     plan: Sequence[Tensor] = [experts.new_empty((*batch, 0), dtype=torch.int32) for _ in range(3)]
-    if rule.plans:
+    if rule.plans and a.mask is None:
+        plan = sort_all(experts, count)
+    elif rule.plans:
         plan = sort_unchecked(experts, kept, count, tokens * rule.k)
     return Routed(logits, *weigh(rule, logits, experts, a.mask), experts, kept, chosen, real, *plan)
 

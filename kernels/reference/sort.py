@@ -26,14 +26,14 @@ def sort(
 def sort_unchecked(
     experts: Tensor, kept: Tensor, num_experts: int, num_rows: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    targets, sources, offsets = _sort_all(experts.where(kept, num_experts), num_experts)
+    targets, sources, offsets = sort_all(experts.where(kept, num_experts), num_experts)
     offsets = offsets.clamp(max=num_rows)
     live = torch.arange(sources.shape[-1], device=experts.device) < offsets[..., -1:]
     sources = F.pad(sources.where(live, -1), (0, num_rows - sources.shape[-1]), value=-1)
     return targets.where(targets < offsets[..., -1:, None], -1), sources.contiguous(), offsets
 
 
-def _sort_all(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_all(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """``sort`` with a row for every assignment. The id ``num_experts`` comes last."""
     *batch, tokens, choices = experts.shape
     queues, order = experts.mT.flatten(-2).int().sort(stable=True)
