@@ -1,142 +1,23 @@
-"""The module and the optimizers, beside the pure functions and torch's own optimizers."""
+"""The optimizer classes, beside torch's own."""
 
 import copy
-import io
 
 import pytest
 import torch
 from torch import nn
-from torch.func import functional_call, grad, vmap
 from torch.optim import lr_scheduler
-from torch.utils._pytree import tree_leaves
 
 import puremoe as pm
 from puremoe.interop import optim
 from puremoe.interop.nn import MoE
-from tests import matrix, oracle
 from tests.helpers import randn, random_params
-from tests.ranks import on
+from tests.interop.nets import CONFIG, MAX_NORM, Net, assert_close, clipped_by_hand, reloaded, train
 
-CONFIG = pm.MoEConfig(8, 12, 5, pm.TopK(2))  # No number of ranks here divides the experts.
-CONFIGS = {
-    "plain": CONFIG,
-    "options": pm.MoEConfig(
-        *(8, 12, 5, pm.TopK(2), "gelu", pm.Capacity(1.0, per_sequence=True)),
-        gate=pm.CosineGate(4),  # Its "keys" could not be a name in a ParameterDict.
-        expert_bias=True,
-        shared_hidden=4,
-    ),
-}
-MAX_NORM = 0.05
 SETTINGS = {
     "AdamW": {"betas": (0.8, 0.9), "eps": 1e-6},
     "Adam": {"weight_decay": 0.1},
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
 }
-
-
-def assert_close(actual, expected, tolerance=1e-9):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-
-
-def reloaded(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-class Net(nn.Module):
-    def __init__(self, device="cpu", dtype=torch.float64):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first = nn.Linear(8, 8).to(device, dtype)
-        self.moe = MoE(random_params(CONFIG, device, dtype), CONFIG)
-
-    def forward(self, x):
-        """A mean over tokens, so that the mean of the ranks' losses is that of the whole batch."""
-        y, routing = self.moe(self.first(x))
-        return (y - x).square().mean() + 0.1 * pm.z_loss(routing)
-
-
-def train(net, optimizer, batches, before_step=lambda step: None):
-    for step, x in enumerate(batches):
-        optimizer.zero_grad()
-        net(x).backward()
-        before_step(step)
-        optimizer.step()
-    return net.state_dict()
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_the_module_is_the_pure_function(name, device):
-    config, x = CONFIGS[name], randn(3, 6, 8, device=device)
-    params, mask = random_params(config, device), x[..., 0] > -1
-    layer = MoE(params, config)
-    assert_close(layer(x, mask=mask), pm.moe(params, x, config, mask=mask), 0)
-
-    layer(x)[0].sin().sum().backward()
-    expected = grad(lambda params: pm.moe(params, x, config)[0].sin().sum())(params)
-    assert_close([p.grad for p in tree_leaves(layer.params)], tree_leaves(expected))
-
-    def loss(weights, row):
-        return functional_call(layer, weights, (row,))[0].sin().sum()
-
-    each = vmap(grad(loss), (None, 0))(dict(layer.named_parameters()), x)
-    assert_close([g.sum(0) for g in each.values()], [p.grad for p in layer.parameters()])
-
-
-@matrix.each_transform
-@pytest.mark.covers("Layer: `interop.nn.MoE`, by `functional_call`")
-def test_the_module_under_transforms(transform):
-    config = pm.MoEConfig(4, 2, 3, pm.TopK(2))
-    layer = MoE(random_params(config), config)
-    weights = {name: randn(*p.shape) for name, p in layer.named_parameters()}
-
-    def loop(weights, x):
-        experts = {name: weights[f"experts.{name}"] for name in ("up", "down")}
-        params = {"router": {"weight": weights["router.weight"]}, "experts": experts}
-        return oracle.layer(params, x, 2)
-
-    matrix.check(
-        transform, lambda w, x: functional_call(layer, w, (x,))[0], loop, weights, randn(3, 4)
-    )
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_state_dict_and_copies(assign):
-    config, x = CONFIGS["options"], randn(6, 8)
-    layer, other = (MoE(random_params(config), config) for _ in range(2))
-    assert {"router.keys", "experts.up_bias", "shared.down"} < layer.state_dict().keys()
-    assert not other(x)[0].equal(layer(x)[0])
-    other.load_state_dict(reloaded(layer.state_dict()), assign=assign)
-    assert_close(other(x), layer(x), 0)
-    assert copy.deepcopy(layer).float()(x.float())[0].dtype == torch.float32
-    assert layer.experts.up.dtype == torch.float64
-
-
-def test_your_own_experts_with_nested_and_tied_parameters():
-    def experts(params, rows, sizes):
-        for weight in params["stack"]:
-            rows = pm.grouped_matmul(rows, weight, sizes).tanh()
-        return rows
-
-    config, tied, x = (
-        pm.MoEConfig(8, 8, 5, pm.TopK(2), expert_fn=experts),
-        randn(5, 8, 8),
-        randn(6, 8),
-    )
-    params = random_params(config) | {"experts": {"stack": [tied, randn(5, 8, 8), tied]}}
-    layer = MoE(params, config)
-    assert [*dict(layer.experts.named_parameters())] == ["stack.0", "stack.1"]
-    assert_close(layer(x), pm.moe(params, x, config), 0)
-
-
-@pytest.mark.transforms
-@pytest.mark.parametrize("transform", ["compile"])
-def test_the_module_compiles_whole(transform):
-    layer, x = MoE(random_params(CONFIGS["options"]), CONFIGS["options"]), randn(3, 6, 8)
-    compiled = matrix.compiled(layer)
-    for tokens in x, x[:, :5]:
-        assert_close(compiled(tokens), layer(tokens))
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -266,19 +147,6 @@ def test_the_moments_survive_a_change_of_dtype(reloads):
         assert_close(ours.weight.float(), theirs.weight, 2**-8)
 
 
-def clipped_by_hand(make, batches):
-    """The weights after training with torch's optimizer on one device, and the last norm."""
-    net, norms = Net(batches.device), []
-
-    def clip(_):
-        norms.append(torch.cat([p.grad.flatten() for p in net.parameters()]).norm())
-        assert norms[-1] > MAX_NORM
-        for p in net.parameters():
-            p.grad *= MAX_NORM / norms[-1]
-
-    return train(net, make(net.parameters(), 0.05), batches, clip), norms[-1]
-
-
 def test_clipping_is_by_the_norm_of_all_groups(device):
     net, batches = Net(device), randn(3, 6, 8, device=device)
     optimizer = optim.SGD(net.first.parameters(), 0.05, max_grad_norm=MAX_NORM)
@@ -348,25 +216,6 @@ def test_an_optimizer_resumes_from_a_checkpoint(tmp_path):
     assert_close(resumed[0].params, unbroken[0].params, tolerance=0)
 
 
-@pytest.mark.transforms
-def test_an_exported_module_can_be_saved_and_loaded(tmp_path):
-    layer, x = MoE(random_params(CONFIG), CONFIG), randn(6, 8)
-    torch.export.save(torch.export.export(layer, (randn(6, 8),)), tmp_path / "layer.pt2")
-    y, routing = torch.export.load(tmp_path / "layer.pt2").module()(x)
-    assert type(routing) is pm.Routing
-    assert_close((y, routing), layer(x))
-
-
-def test_torch_loads_our_named_tuples_without_running_code(tmp_path):
-    params = random_params(CONFIG)
-    routing = pm.moe(params, randn(6, 8), CONFIG)[1]
-    values = routing, pm.plan(routing), pm.routing_stats(routing), pm.adam(0.1).init(params)
-    torch.save(values, tmp_path / "values.pt")
-    loaded = torch.load(tmp_path / "values.pt", weights_only=True)
-    assert [*map(type, loaded)] == [*map(type, values)]
-    assert_close(loaded, values, tolerance=0)
-
-
 def test_autocast_with_a_gradient_scaler(device):
     def run(library):
         torch.manual_seed(1)
@@ -429,53 +278,3 @@ def test_mistakes_are_named_and_change_nothing():
             call()
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     assert_close(optimizer.state_dict()["state"], before["state"], 0)
-
-
-def sharded(world, **mesh):
-    from torch.distributed.fsdp import fully_shard
-
-    net, ranks = Net(world.device), world.mesh(**mesh).device_mesh
-    fully_shard(net.moe, mesh=ranks)
-    fully_shard(net, mesh=ranks)
-    return net, optim.AdamW(net.parameters(), 0.05, max_grad_norm=MAX_NORM)
-
-
-@on("gloo", "nccl")
-def test_distributed_data_parallel(world):
-    batches, net = randn(3, world.size, 2, 8, device=world.device), Net(world.device)
-    wrapped = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
-    optimizer = optim.AdamW(net.parameters(), 0.05, max_grad_norm=MAX_NORM)
-    train(wrapped, optimizer, batches[:, world.rank])
-    actual = net.state_dict(), optimizer.grad_norm
-    assert_close(actual, clipped_by_hand(torch.optim.AdamW, batches))
-
-
-@pytest.mark.parametrize("mesh", [{"dp": 4}, {"copies": 2, "dp": 2}], ids=["sharded", "hybrid"])
-@on("gloo", "nccl")
-def test_fully_shard_and_its_checkpoints(world, mesh):
-    from torch.distributed.checkpoint import state_dict
-
-    batches = randn(4, world.size, 3, 2, 8, device=world.device)
-    first, second = sharded(world, **mesh), sharded(world, **mesh)
-    train(*first, batches[:2, world.rank])
-    whole = state_dict.StateDictOptions(full_state_dict=True)
-    weights, moments = reloaded(state_dict.get_state_dict(*first, options=whole))
-    assert moments["state"]["moe.experts.up"]["mu"].shape == (5, 24, 8)
-    state_dict.set_state_dict(
-        *second, model_state_dict=weights, optim_state_dict=moments, options=whole
-    )
-    for net, optimizer in first, second:
-        trained = train(net, optimizer, batches[2:, world.rank])
-        actual = {name: p.full_tensor() for name, p in trained.items()}, optimizer.grad_norm
-        assert_close(actual, clipped_by_hand(torch.optim.AdamW, batches))
-
-
-@on("gloo")
-def test_a_gradient_in_partial_sums_is_completed(world):
-    from torch.distributed.tensor import DTensor, Partial, Replicate
-
-    mesh = world.mesh(dp=4).device_mesh
-    weight = nn.Parameter(DTensor.from_local(torch.zeros(3), mesh, [Replicate()]))
-    weight.grad = DTensor.from_local(torch.full((3,), 1.0 + world.rank), mesh, [Partial()])
-    optim.SGD([weight], lr=1.0).step()
-    assert weight.to_local().tolist() == [-10] * 3
