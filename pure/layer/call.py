@@ -11,7 +11,7 @@ from puremoe.pure.layer.config import MoEConfig, Params, Shapes
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.ranks import Ranks
 from puremoe.pure.routers.capacity import Capacity
-from puremoe.pure.routers.dispatch import as_matrix
+from puremoe.pure.routers.dispatch import as_matrix, as_vector
 from puremoe.pure.sharding.mesh import Axis
 
 
@@ -56,7 +56,7 @@ def begin(
     if mask is not None:
         check.boolean("mask", mask, x.shape[:-1])
         check.same_device("mask", mask, "x", x)
-        mask = mask if mask.ndim == 1 else mask.reshape(mask.numel())
+        mask = as_vector(mask)
     if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
         config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
     ranks = None if axis is None else Ranks(axis, config)

@@ -10,7 +10,7 @@ from puremoe.kernels.reference.means import Means
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.statistics import Over, demand, pooled, token_mean, token_sum, total
 from puremoe.pure.ops.means import means_p
-from puremoe.pure.routers.dispatch import as_matrix
+from puremoe.pure.routers.dispatch import as_matrix, as_vector
 from puremoe.pure.routers.routing import Routing, checked, masked
 from puremoe.pure.severed import guarded
 
@@ -51,13 +51,9 @@ def balance_loss(
     if per_sequence and mask.ndim:
         mean, wanted, tokens, _ = means_p(Means(probs, mask, experts, chosen))
         return guarded(token_mean((mean * wanted.detach()).sum(-1), tokens > 0, axis))
-    flat = Means(as_matrix(probs), _flat(mask), as_matrix(experts), as_matrix(chosen))
+    flat = Means(as_matrix(probs), as_vector(mask), as_matrix(experts), as_matrix(chosen))
     mean, wanted, tokens, made = means_p(flat)
     return guarded((pooled(mean, tokens, axis) * pooled(wanted.detach(), made, axis)).sum())
-
-
-def _flat(mask: Tensor) -> Tensor:
-    return mask if mask.ndim == 1 else mask.reshape(mask.numel())
 
 
 def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
@@ -95,7 +91,8 @@ def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
     tensor(0.4805)
     """
     routing = checked("z_loss", routing)
-    mean, _, tokens, _ = means_p(Means(as_matrix(routing.logits), _flat(routing.mask), None, None))
+    logits, mask = as_matrix(routing.logits), as_vector(routing.mask)
+    mean, _, tokens, _ = means_p(Means(logits, mask, None, None))
     return guarded(pooled(mean, tokens, axis))
 
 

@@ -17,7 +17,7 @@ from puremoe.pure.optim.state import float_problem
 from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.collectives import psum, pvary
 from puremoe.pure.sharding.marks import Axes
-from puremoe.pure.sharding.mesh import Mesh, frames
+from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.specs import leaf_specs
 from puremoe.pure.tree import Tree
 
@@ -92,7 +92,7 @@ def _cuts(caller: str, grads: Tree, specs: Tree) -> tuple[Mesh | None, list[Axes
     for i, g in enumerate(leaves):
         if problem := float_problem(g):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
-    known = None if frames() else marks.known_cuts(caller, leaves)
+    known = marks.known_cuts(caller, leaves)
     whole: list[Axes] = [()] * len(leaves)
     mesh, cuts = (None, whole) if known is None else known
     return mesh, cuts if specs is None else leaf_axes(caller, specs, grads, "grads")

@@ -23,7 +23,6 @@ from puremoe.pure.optim.rules import Moments, Scalar
 from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.collectives import pvary
-from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
 
@@ -53,7 +52,7 @@ def step(
     call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
     _check(call)
     leaves = line_up(recipe, params, grads, state)
-    known = None if frames() else marks.known_cuts(f"{recipe.name}.step", *leaves.columns[1::-1])
+    known = marks.known_cuts(f"{recipe.name}.step", *leaves.columns[1::-1])
     if known is None:
         return _take(call, leaves, donate)
 

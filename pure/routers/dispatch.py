@@ -129,6 +129,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def as_vector(mask: Tensor) -> Tensor:
+    """The same for a value that has only token axes."""
+    return mask if mask.ndim == 1 else mask.reshape(mask.numel())
+
+
 def with_axes(x: Tensor, like: Tensor) -> Tensor:
     """Undo ``as_matrix(like)`` on ``x``."""
     return x if like.ndim == 2 else x.reshape((*like.shape[:-1], *x.shape[1:]))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from puremoe.pure import internals
-from puremoe.pure.sharding.mesh import Mesh
+from puremoe.pure.sharding.mesh import Mesh, frames
 
 Axes = tuple[str, ...]
 
@@ -38,8 +38,11 @@ def mark_of(x: Any) -> Mark | None:
 
 
 def known_cuts(caller: str, *columns: Sequence[Any]) -> tuple[Mesh, list[Axes]] | None:
-    """The mesh and each leaf's axes, by the first column that knows, if any leaf is a shard."""
-    if torch.compiler.is_compiling() or not _marks:
+    """The mesh and each leaf's axes, by the first column that knows, if any leaf is a shard.
+
+    Inside ``shard_map`` it is ``None``: there, only specs say how leaves are cut.
+    """
+    if frames() or torch.compiler.is_compiling() or not _marks:
         return None
     found = [next(filter(None, map(mark_of, row)), None) for row in zip(*columns, strict=True)]
     meshes = {x.mesh for x in found if x and x.axes}
