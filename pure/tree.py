@@ -16,13 +16,13 @@ Structure = optree.PyTreeSpec
 IsLeaf = Callable[[Any], bool] | None
 
 _NAMESPACE = "puremoe"
-_adopted: set[type] = set()
+_adopted: dict[type, Any] = {}
 
 
 @internals.run_while_tracing
 def _adopt_torch_nodes() -> None:
     """Teach optree the classes that were registered only with torch since the last call."""
-    if _adopted == internals.TORCH_NODES.keys():
+    if _adopted == internals.TORCH_NODES:
         return
     for cls, node in list(internals.TORCH_NODES.items()):
         if isinstance(cls, type) and not optree.register_pytree_node.get(cls, namespace=_NAMESPACE):

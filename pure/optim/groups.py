@@ -123,8 +123,7 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
 
 def select(leaves: Leaves, positions: Sequence[int]) -> Columns:
     def pick(column: list[Any]) -> list[Tensor]:
-        if not column or all(is_nothing(column[i]) for i in positions):  # It stops at a tensor.
-            return []
-        return column if len(positions) == len(column) else [column[i] for i in positions]
+        picked = column if len(column) in (0, len(positions)) else [column[i] for i in positions]
+        return [] if all(map(is_nothing, picked)) else picked
 
     return [pick(column) for column in leaves.columns]
