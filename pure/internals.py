@@ -60,11 +60,15 @@ def grad_modes(*, reverse: bool, forward: bool) -> Iterator[None]:
         _set_forward_mode(before[1])
 
 
+def in_function_forward() -> bool:
+    """Unlike no_grad, the forward pass of an autograd.Function switches forward mode off too."""
+    return not (forward_mode_enabled() or torch.is_inference_mode_enabled() or transforms_active())
+
+
 def _mode(name: str) -> bool:
     if name != "in_function_forward":
         raise AttributeError(name)
-    # Unlike no_grad, the forward pass of an autograd.Function switches forward mode off too.
-    return not (forward_mode_enabled() or torch.is_inference_mode_enabled() or transforms_active())
+    return in_function_forward()
 
 
 # Dynamo has no guard on forward mode, but does read a module's attribute anew at every call.
@@ -233,6 +237,78 @@ def is_recorded(x: Tensor) -> bool:
     return any(seen.requires_grad for seen in wrappings(x)) if _is_wrapped(x) else x.requires_grad
 
 
+def was_recorded(x: Tensor) -> bool:
+    """``is_recorded``, counting the transforms that have returned."""
+    return x.requires_grad or (_is_wrapped(x) and was_recorded(_unwrap(x)))
+
+
+def was_tracked(x: Tensor) -> bool:
+    """Whether ``x`` may have had a derivative in either mode."""
+    return (x.is_floating_point() or x.is_complex()) and (_is_wrapped(x) or x.requires_grad)
+
+
+def is_recorded_outside(x: Tensor) -> bool:
+    """Whether a gradient will itself be differentiated. ``torch.func`` records every one."""
+    return is_recorded(_unwrap(x)) if _is_wrapped(x) and not _is_batched(x) else is_recorded(x)
+
+
+def may_be_dual(x: Tensor) -> bool:
+    if not transforms_active():
+        return has_tangent(x)
+    forward = {level.level() for level in _interpreters() if level.key() != _GRAD}
+    seen = [y for y in wrappings(x) if _is_wrapped(y) and not _is_batched(y)]
+    return x.is_floating_point() and any(level_of(y) in forward for y in seen)
+
+
+def stage(x: Tensor) -> tuple[int, ...]:
+    """It changes when autograd starts to track ``x``, and when a transform starts or ends."""
+    return len(_interpreters() or ()), *[y.requires_grad for y in wrappings(x)]
+
+
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def has_hook(x: Tensor, kind: type) -> bool:
+    return any(isinstance(hook, kind) for hook in (x._backward_hooks or {}).values())
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether ``x`` is dense, and neither a tracer's nor of another subclass."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return is_plain and not x.is_meta
+
+
+@contextmanager
+def on_plain_values() -> Iterator[None]:
+    """Compute out of the sight of transforms and tracers."""
+    with outside_transforms(), _require("utils._python_dispatch._disable_current_modes")():
+        yield
+
+
+def fills_storage(x: Tensor) -> bool:
+    """Whether ``x`` covers all the memory that it lies in."""
+    x = unwrapped(x)
+    return x.nbytes == x.untyped_storage().nbytes() and 0 not in x.stride()
+
+
+def mapped_levels(x: Tensor) -> list[int]:
+    """Those of the ``vmap`` calls that run over ``x``."""
+    found = []
+    while _is_wrapped(x):
+        if _is_batched(x):
+            found.append(level_of(x))
+        x = _unwrap(x)
+    return found
+
+
+def mapped_at(level: int, size: int, device: torch.device) -> Tensor:
+    """A tensor that the ``vmap`` at ``level`` runs over, and no other transform knows of."""
+    with outside_transforms():
+        values = torch.zeros(size, dtype=torch.bool, device=device)
+    return _add_batch_dim(values, 0, level)
+
+
 def is_mapped(x: Tensor) -> bool:
     """Whether any ``vmap`` runs over ``x``."""
     return any(map(_is_batched, wrappings(x)))
@@ -243,6 +319,16 @@ def unwrapped(x: Tensor) -> Tensor:
     while _is_wrapped(x):
         x = _unwrap(x)
     return x
+
+
+def memory_of(x: Tensor) -> Any:
+    """One object for all the tensors that share memory with ``x``, and for their wrappers."""
+    while _is_wrapped(x):
+        x = _unwrap(x)
+    try:
+        return x.untyped_storage()
+    except RuntimeError:  # It is sparse.
+        return x
 
 
 def batch_axes_first(x: Tensor) -> Tensor:
@@ -417,7 +503,7 @@ def inline_checkpoint_around_a_transform() -> None:
 
     On newer torch its saved-tensor hooks run while compiling, and ``grad`` refuses them.
     """
-    output = _require("_dynamo.symbolic_convert.InstructionTranslator").current_tx().output
+    output = compilation()
     higher, refusal = torch.ops.higher_order, _require("_C._autograd._saved_tensors_hooks_disable")
     for call in output.graph.find_nodes(
         op="call_function", target=higher.tag_activation_checkpoint
@@ -429,3 +515,81 @@ def inline_checkpoint_around_a_transform() -> None:
             plain.meta = call.meta
             call.replace_all_uses_with(plain)
             output.graph.erase_node(call)
+
+
+outside_function_modes = _require("_C.DisableTorchFunction")
+function_modes: Callable[[], list[Any]] = _require("overrides._get_current_function_mode_stack")
+_push_mode, _pop_mode = _require("overrides._push_mode"), _require("overrides._pop_mode")
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in function_modes():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+_frames = _require("_C._dynamo.eval_frame")
+_NEVER = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
+def never_compiled_alone(f: F) -> F:
+    """Dynamo may trace ``f`` as part of its caller. Called from eager code, it all runs eagerly."""
+    _frames.set_code_exec_strategy(f.__code__, _NEVER)
+    return f
+
+
+def is_making_stand_ins() -> bool:
+    """Whether Dynamo is running an operation to learn the shapes of its results."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and utilities.get_current_node() is not None
+
+
+# The functions below are for code that runs while Dynamo is tracing.
+
+
+def compilation() -> Any:
+    """Dynamo's record of the graph that it is building."""
+    return _require("_dynamo.symbolic_convert.InstructionTranslator").current_tx().output
+
+
+def open_graphs(compilation: Any) -> list[Any]:
+    """The main graph, and then those of the higher-order operations that are being traced."""
+    return [tracer.graph for tracer in compilation.tracers]
+
+
+def traced_local(name: str) -> tuple[Any, list[Any]]:
+    """A variable of the traced caller, with stand-ins for its tensors; and their nodes."""
+    nodes = []
+
+    def value(variable: Any) -> Any:
+        variable = variable.realize()
+        if variable.is_tensor():
+            nodes.append(variable.as_proxy().node)
+            return nodes[-1].meta["example_value"]
+        if isinstance(variable, _require("_dynamo.variables.BaseListVariable")):
+            return [*map(value, variable.items)]
+        return variable.as_python_constant() if variable.is_python_constant() else None
+
+    return value(compilation().current_tx.symbolic_locals[name]), nodes
+
+
+def real_input(node: Any) -> Tensor | None:
+    """The tensor that a graph's input stands for, on this call."""
+    given = node.meta.get("grapharg") if node.op == "placeholder" else None
+    return given.example if given and isinstance(given.example, Tensor) else None
+
+
+def guard_input(node: Any, holds: Callable[[Any], bool], what: str) -> None:
+    """Have the function compiled anew whenever ``holds`` is false of that input."""
+
+    def mesh_axes(builder: Any, guard: Any) -> None:
+        reason = [f"{guard.name} has changed in {what}"]
+        builder.get_guard_manager(guard).add_lambda_guard(holds, reason, None)
+
+    _require("_dynamo.guards.install_guard")(node.meta["grapharg"].source.make_guard(mesh_axes))
+
+
+def wrap_backend(compilation: Any, wrapper: Callable[..., Any]) -> None:
+    """Have the finished graph go to ``wrapper(backend, graph, inputs)``."""
+    compilation.compiler_fn = partial(wrapper, compilation.compiler_fn)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.runtime import ambient, graphs
-from puremoe.pure import internals, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.sharding import mesh
+from puremoe.pure.sharding.process import may_have_shards
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import as_positions, check_callable, leaf_name, resolve
 from puremoe.transforms.rehearsal import is_rehearsing
@@ -65,7 +66,7 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
             _warn("an argument has requires_grad; detach it, or call under torch.no_grad()")
             return f(*args, **kwargs)
 
-        key = structure, *map(_signature, leaves), *_context(devices)
+        key = structure, *map(_signature, leaves), *_context(devices), _layout(tensors)
         try:
             replay = replays.get(key)
         except TypeError:
@@ -79,7 +80,7 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
             del replay  # The old graph's memory is free for the new one.
             replays.made += 1
             replay = replays[key] = Replay(f, args, kwargs, donated)
-        return replay(tensors)
+        return tracking.untracked(replay, tensors)
 
     return graphed
 
@@ -109,6 +110,13 @@ def _context(devices: set[torch.device]) -> tuple[Hashable, ...]:
         ambient.autocast_state(devices),
         *[frame.mesh for frame in mesh.frames()],
     )
+
+
+def _layout(tensors: list[Tensor]) -> Hashable:
+    """How the tensors vary decides which collectives a function makes."""
+    if mesh.frames():
+        return tracking.read(tensors)
+    return tracking.shard_keys(tensors) and tracking.read(tensors) if may_have_shards() else ()
 
 
 def _check_devices(leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

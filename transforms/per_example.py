@@ -8,12 +8,13 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.adam import clip_factor, root
-from puremoe.pure import tree
+from puremoe.pure import tracking, tree
 from puremoe.pure.checks import Checker, dtensor_problem
-from puremoe.pure.optim.norm import total
+from puremoe.pure.optim.norm import cuts_of, whole_total
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import check_scalar
 from puremoe.pure.optim.rules import Scalar
+from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import batch_size, check_callable, take_tensors
 from puremoe.transforms.gradients import check_differentiable, check_scalar_loss, value_and_grad
@@ -108,13 +109,30 @@ def _norms(
 
     def squared_norm(example: Any) -> Tensor:
         def flat(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
-            return [check_scalar_loss(who, loss(template.fill(tensors), *example))], None
+            value = check_scalar_loss(who, loss(template.fill(tensors), *example))
+            _check_alone(who, value, [*tensors, *take_tensors(example)[0]])
+            return [value], None
 
-        _, squares = pull_back(flat, tensors, wanted, summary=_squared)
-        return total([x for x in squares if x is not None], device)
+        squares = [
+            x for x in pull_back(flat, tensors, wanted, summary=_squared)[1] if x is not None
+        ]
+        return whole_total(squares, cuts_of(who, "params", None, None, squares), device)
 
     squares = torch.vmap(squared_norm, chunk_size=chunk_size if chunk_size < count else None)(batch)
     return cast(root(squares), dtype).to(device)
+
+
+def _check_alone(who: str, loss: Tensor, inputs: list[Tensor]) -> None:
+    if not frames():
+        return
+    sent, *before = tracking.axes_with([loss, *inputs], tracking.SENT)
+    for axis in tracking.axes_with([loss], tracking.VARIES)[0]:
+        if axis in sent and not any(axis in axes for axes in before):
+            raise ValueError(
+                f'{who}: each rank of mesh axis "{axis}" has its own loss, and a collective along '
+                "it would mix their examples' gradients. Give those ranks whole parameters, with "
+                "no pvary or axis= inside the loss."
+            )
 
 
 def _squared(grad: Tensor) -> Tensor:

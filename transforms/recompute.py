@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from puremoe.kernels.runtime import ambient
-from puremoe.pure import internals
+from puremoe.pure import internals, tracking
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import (
@@ -51,7 +51,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     def rematerialised(*args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
-            return _call(f, args, kwargs, True)
+            return tracking.untracked(_call, f, args, kwargs, True)
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
@@ -134,7 +134,7 @@ class _Recompute(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         f, witness, needs = ctx.f, ctx.witness, ctx.needs_input_grad[2:]
         wanted = [i for i, need in enumerate(needs) if need]
-        used = [i for i, g in enumerate(cotangents) if g is not None]
+        used, shared = [i for i, g in enumerate(cotangents) if g is not None], tracking.shared()
 
         def used_outputs(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
             outputs = f(tensors)
@@ -144,12 +144,13 @@ class _Recompute(torch.autograd.Function):
             return [outputs[i] for i in used], None
 
         def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
-            return pull_back(used_outputs, tensors, wanted, seeds)[1]
+            with tracking.sharing(shared):  # This is no new backward pass, but part of that one.
+                return tracking.untracked(pull_back, used_outputs, tensors, wanted, seeds)[1]
 
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
-        grads = iter(_call(gradients, args, {}, False))
+        grads = iter(tracking.untracked(_call, gradients, args, {}, False))
         return None, None, *(next(grads) if need else None for need in needs)
 
     @staticmethod

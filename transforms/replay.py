@@ -13,7 +13,7 @@ from torch import Tensor
 
 from puremoe.kernels.overlap import find_overlap
 from puremoe.kernels.runtime import graphs
-from puremoe.pure import internals, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.tree import Structure, Tree
 from puremoe.transforms.arguments import check_no_hidden_tensor, leaf_name, take_tensors
@@ -42,6 +42,7 @@ class Replay:
         for x in tensors:
             refuse_dtensor("cuda_graph", "an argument", x)
         self._check_disjoint(tensors)
+        self.given = tracking.read(tensors)
         self.inputs = [x.detach() for x in tensors]
         for i in self.copied:
             self.inputs[i] = self.inputs[i].clone()
@@ -79,11 +80,15 @@ class Replay:
             for i, x in updated:
                 tensors[i].copy_(x)
         torch.autograd.graph.increment_version([tensors[i] for i in self.donated])
-        return self.result.fill(next(results) if i is None else tensors[i] for i in self.homes)
+        outputs = [next(results) if i is None else tensors[i] for i in self.homes]
+        if any(self.made):
+            tracking.write(outputs, self.made)
+        return self.result.fill(outputs)
 
     def _rehearse(self, inputs: list[Tensor]) -> None:
         """Run the function, and refuse what a replay would get wrong in silence."""
         before = internals.versions(inputs)
+        tracking.write(inputs, self.given)
         args, kwargs = self.arguments.fill(inputs)
         result = self.f(*args, **kwargs)
         after = internals.versions(inputs)
@@ -102,9 +107,11 @@ class Replay:
 
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call the function, update the donated inputs, and return the other results."""
+        tracking.write(inputs, self.given)
         args, kwargs = self.arguments.fill(inputs)
         result = self.f(*args, **kwargs)
         outputs, self.result = take_tensors(result)
+        self.made = tracking.read(outputs)
         # For each output, the input that it is written to, if any.
         self.homes = _find_homes([args[i] for i in self.donate], result, self.donated)
         overwritten = {graphs.allocation(inputs[i]) for i in self.donated}

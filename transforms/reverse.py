@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from puremoe.pure import internals
+from puremoe.pure import internals, tracking
+from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import take_tensors
 
@@ -106,6 +107,9 @@ def _backward(
         grads = torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
     for hook in hooks:  # They would close a cycle through the record, which nothing collects.
         hook.remove()
+    if summary and frames():
+        pairs = [(x, g) for x, g in zip(summaries, grads, strict=True) if x is not None]
+        tracking.inherit([x for x, _ in pairs], [[g] for _, g in pairs])
     return summaries if summary else grads
 
 

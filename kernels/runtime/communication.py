@@ -6,12 +6,14 @@ Where a tensor has a row for each rank, its rows are in the order of the mesh ax
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from puremoe.kernels.runtime.hosts import Hosts
 
 if dist.is_available():  # Newer torch has renamed these two, and warns about the old names.
     all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -19,7 +21,7 @@ if dist.is_available():  # Newer torch has renamed these two, and warns about th
         getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     )
 
-_DESCRIPTION_BYTES = 512
+CARRIED_BYTES = 768  # Up to here a CPU tensor travels in the hosts' own message.
 _CHECKSUM_WORDS = 1 << 22
 
 
@@ -59,14 +61,15 @@ class Channel:
 
     Args:
         group: Their process group.
+        hosts: The same ranks, for messages that must not queue behind data or wait for a GPU.
         ranks: Their global ranks, in the axis's order. The group's own order may be another.
         name: The axis, for error messages.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, ranks: list[int], name: str, options: Options
+        self, group: dist.ProcessGroup, hosts: Hosts, ranks: list[int], name: str, options: Options
     ) -> None:
-        self.group, self.name = group, name
+        self.group, self.hosts, self.name = group, hosts, name
         self.timeout, self.check, self.blocking = options
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
         self.group_rank = [dist.get_group_rank(group, rank) for rank in ranks]
@@ -82,15 +85,17 @@ class Channel:
         return x[self.index].clone(memory_format=torch.contiguous_format)
 
     def sum(self, x: Tensor, label: str) -> Tensor:
-        self._agree("sum", label, x, x.shape)
+        if (rows := self._carried("sum", label, x)) is not None:
+            wide = computable(x.dtype)
+            return rows.to(wide).sum(0, dtype=wide).to(x.dtype)
         total = x.to(computable(x.dtype), memory_format=torch.contiguous_format, copy=True)
         if total.numel():
             self._call(dist.all_reduce, _numbers(total))
         return total.to(x.dtype)
 
     def gather(self, x: Tensor, label: str) -> Tensor:
-        self._agree("gather", label, x, x.shape)
-        return self._gather(x)
+        rows = self._carried("gather", label, x)
+        return self._gather(x, self._call) if rows is None else rows
 
     def scatter(self, x: Tensor, label: str) -> Tensor:
         self._agree("scatter", label, x, x.shape)
@@ -154,38 +159,39 @@ class Channel:
 
     def numbers(self, mine: int) -> list[int]:
         """Every rank's integer."""
-        return self._gather(torch.tensor(mine, device=self._nearest_device)).tolist()
+        return [*map(int, self._talk("number", b"%d" % mine))]
 
     def texts(self, mine: str) -> list[str]:
         """Every rank's text."""
-        data = mine.encode()
-        lengths = self.numbers(len(data))
-        padded = torch.frombuffer(bytearray(data.ljust(max(lengths) + 1)), dtype=torch.uint8)
-        rows = self._gather(padded.to(self._nearest_device)).cpu().numpy()
-        return [row[:n].tobytes().decode() for row, n in zip(rows, lengths, strict=True)]
+        return [text.decode() for text in self._talk("text", mine.encode())]
 
-    @cached_property
-    def _nearest_device(self) -> str:
-        """The CPU if the backend serves it: hosts can then talk without waiting for devices."""
-        served = [entry.split(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
-        return "cpu" if "cpu" in served else served[0]
+    def expect_equal(self, x: Tensor, label: str) -> None:
+        """For an argument of ``shard_map``."""
+        if values := self.disagreement(x, label):
+            raise ValueError(
+                f"shard_map: {label} must be the same on all ranks of mesh axis {self.name}, but "
+                f"one has {values[0]} where another has {values[1]}. Use one seed for all, or pass "
+                "each rank's own part with local=True and a spec that names the axis."
+            )
 
-    def disagreement(self, x: Tensor, label: str) -> tuple[Any, Any] | None:
-        """Two ranks' values for one entry of ``x``, if any differ by more than rounding."""
+    def disagreement(self, x: Tensor, label: str, *, exact: bool = False) -> tuple[Any, Any] | None:
+        """Two ranks' values for an entry of ``x``, if any differ by more than rounding."""
         if self.size == 1 or not can_read(x):
             return None
         self._agree("comparison", label, x, x.shape)
-        count = x.new_full((), x.numel(), dtype=torch.int64)
-        checksums, counts = self._gather(torch.stack([_checksum(x), count])).T.tolist()
-        if len(set(counts)) > 1:
-            return f"{min(counts)} entries", f"{max(counts)} entries"
-        if len(set(checksums)) == 1:
+        if len(set(self.numbers(int(_checksum(x))))) == 1:
             return None
         # Kernels that use atomics round differently from rank to rank, and that is no mistake.
-        values = self._gather(_bytes(x) if x.dtype in OPAQUE else _numbers(x))
+        flat = _bytes(x) if x.dtype in OPAQUE else _numbers(x)
+        on_hosts = partial(self._explained, group=self.hosts.group)  # NCCL cannot send from there.
+        values = self._gather(flat, on_hosts if x.is_cpu else self._call)
         if values.is_floating_point():
             values = values.float() if values.itemsize == 1 else values
-            slack = 16 * torch.finfo(values.dtype).eps * values.nan_to_num(0, 0, 0).abs().max()
+            slack = (
+                (0 if exact else 16)
+                * torch.finfo(values.dtype).eps
+                * values.nan_to_num(0, 0, 0).abs().max()
+            )
             differs = ~values.isclose(values[0], rtol=0, atol=slack.item(), equal_nan=True)
         else:
             differs = values != values[0]
@@ -194,10 +200,10 @@ class Channel:
         rank, entry = divmod(int(differs.flatten().byte().argmax()), values.shape[1])
         return values[0, entry].item(), values[rank, entry].item()
 
-    def _gather(self, x: Tensor) -> Tensor:
+    def _gather(self, x: Tensor, call: Callable[..., Any]) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
         if out.numel():
-            self._call(all_gather_single, _bytes(out), _bytes(x))
+            call(all_gather_single, _bytes(out), _bytes(x))
         return self._reorder(out, self.group_rank)
 
     def _exchange_rows(
@@ -223,27 +229,38 @@ class Channel:
 
     def _agree(self, action: str, label: str, x: Tensor, shape: Sequence[int | str]) -> None:
         """Backends abort, hang or deliver garbage when ranks send different things."""
-        if not self.check or not can_read(x):
-            return
-        text = f"{action} of {x.dtype} [{', '.join(map(str, shape))}] for {label}"
-        padded = text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
-        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(x.device)
-        texts = [
-            bytes(row).decode(errors="replace").rstrip() for row in self._gather(mine).tolist()
-        ]
-        for index, other in enumerate(texts):
-            if other != texts[0]:
+        self._talk(_described(action, label, x, shape))
+
+    def _carried(self, action: str, label: str, x: Tensor) -> Tensor | None:
+        """``_agree``; and every rank's ``x`` if that is so small that the message had room."""
+        if not x.is_cpu or not 0 < x.nbytes <= CARRIED_BYTES:
+            self._agree(action, label, x, x.shape)
+            return None
+        rows = self._talk(_described(action, label, x, x.shape), _bytes(x).numpy().tobytes())
+        joined = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8)
+        return joined.view(x.dtype).view(self.size, *x.shape).clone()
+
+    def _talk(self, what: str, mine: bytes = b"") -> list[bytes]:
+        """Every rank's bytes, once all are known to be doing ``what``.
+
+        Every call starts with such a message, so ranks that have fallen out of step notice.
+        """
+        rows = self._explained(self.hosts.gather, b"%s\0%s" % (what.encode(), mine))
+        told = [rows[rank].partition(b"\0") for rank in self.group_rank]
+        for index, (other, _, _) in enumerate(told):
+            if other != told[0][0]:
                 raise ValueError(
-                    f"the ranks of mesh axis {self.name} disagree: rank 0 has a {texts[0]}, "
-                    f"but rank {index} has a {other}"
+                    f"the ranks of mesh axis {self.name} disagree: rank 0 has a "
+                    f"{told[0][0].decode()}, but rank {index} has a {other.decode()}"
                 )
+        return [data for _, _, data in told]
 
     def _expect_replicated(self, x: Tensor, label: str) -> None:
         if self.check and (values := self.disagreement(x, label)):
             raise ValueError(
                 f"{label} (in backward, its gradient) must be replicated along mesh axis "
                 f"{self.name}, but one rank has {values[0]} where another has {values[1]}. "
-                "A pvary is missing after it, or is one too many."
+                "It may come from a closure that depends on the rank."
             )
 
     def _call(self, collective: Callable[..., Any], *args: Any, waits: Waits = None) -> None:
@@ -274,6 +291,11 @@ def can_read(x: Tensor) -> bool:
 def computable(dtype: torch.dtype) -> torch.dtype:
     """``dtype``, or one that holds its values if gloo, NCCL or torch cannot compute in it."""
     return _STAND_INS.get(dtype, dtype)
+
+
+def _described(action: str, label: str, x: Tensor, shape: Sequence[int | str]) -> str:
+    where = "" if x.is_cpu else f" on {x.device.type}"
+    return f"{action} of {x.dtype} [{', '.join(map(str, shape))}] for {label}{where}"
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from puremoe.kernels.runtime.communication import Channel, Options
+from puremoe.kernels.runtime.hosts import Hosts
 
 # An operation's arguments cannot hold a process group, so they hold its address in this table.
 _open: dict[int, "Groups"] = {}
@@ -136,7 +137,7 @@ class Groups:
     ) -> None:
         self.ranks, self.names, self.options = ranks, list(names), options
         self.serial = next(_serials)
-        self._groups: dict[frozenset[int], dist.ProcessGroup] = {}
+        self._groups: dict[frozenset[int], tuple[dist.ProcessGroup, Hosts]] = {}
         self._channels: dict[str, Channel] = {}
         limit = timedelta(seconds=options.timeout)
         lines = {
@@ -150,15 +151,16 @@ class Groups:
             lazy = _lazy(backend or dist.get_backend(), device)
             with _world_unbound(), _nccl_blocks(options.blocking):
                 group = dist.new_group(sorted(line), timeout=limit, backend=backend, **lazy)
+                hosts = dist.new_group(sorted(line), timeout=limit, backend="gloo")
             if isinstance(group, dist.ProcessGroup):  # Only its members get one.
-                self._groups[line] = group
+                self._groups[line] = group, Hosts(hosts, options.timeout)
         _open[self.serial] = self
 
     def connect(self, device: torch.device) -> None:
         """Use each group now. NCCL connects at first use, and waits for ever for an absent rank."""
-        for line, group in self._groups.items():
+        for line, groups in self._groups.items():
             if len(line) > 1:
-                ranks = Channel(group, sorted(line), "that was being connected", self.options)
+                ranks = Channel(*groups, sorted(line), "that was being connected", self.options)
                 x = torch.zeros(len(line), device=device)
                 for collective in (ranks.sum, ranks.gather, ranks.exchange):
                     collective(x, "x")
@@ -169,14 +171,15 @@ class Groups:
             along, rank = [int(dim) for dim in dims.split(",")], dist.get_rank()
             line = next(line for line in _lines(self.ranks, along) if rank in line)
             name = " x ".join(f'"{self.names[dim]}"' for dim in along)
-            group = self._groups[frozenset(line)]
-            self._channels[dims] = Channel(group, line, name, self.options)
+            self._channels[dims] = Channel(*self._groups[frozenset(line)], line, name, self.options)
         return self._channels[dims]
 
     def close(self) -> None:
         if _open.pop(self.serial, None) and dist.is_initialized():
-            for group in self._groups.values():
+            for group, hosts in self._groups.values():
+                hosts.close()
                 dist.destroy_process_group(group)
+                dist.destroy_process_group(hosts.group)
         self._groups.clear()
         self._channels.clear()
 

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from puremoe.kernels.precision import autocast
+from puremoe.pure import tracking
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import MoEConfig, Params, Shapes
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.ranks import Ranks
 from puremoe.pure.routers.capacity import Capacity
-from puremoe.pure.routers.dispatch import as_matrix, as_vector
-from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.routers.dispatch import as_matrix, as_vector, shaped_like
+from puremoe.pure.routers.routing import Routing
+from puremoe.pure.sharding.mesh import Axis, frames
 
 
 class Call(NamedTuple):
@@ -40,6 +42,16 @@ class Call(NamedTuple):
                 self.check.same_kind(f'params["{group}"]["{name}"]', ready[name], "x", x)
         return ready
 
+    def returned(self, routing: Routing, x: Tensor) -> Routing:
+        """``routing`` for the caller, with the token axes of ``x``. It knows this call's axes."""
+        routing = shaped_like(routing, x)
+        if frames():
+            tracking.remove([routing.logits], tracking.ROUTED)
+        if self.ranks:
+            axes = self.ranks.parallel.axes
+            tracking.add([routing.logits], axes, tracking.VARIES | tracking.ROUTED)
+        return routing
+
 
 def begin(
     check: Checker, x: Tensor, config: MoEConfig, mask: Tensor | None, axis: Axis | Parallel | None
@@ -60,4 +72,4 @@ def begin(
     if isinstance(config.capacity, Capacity) and config.capacity.per_sequence:
         config = replace(config, capacity=config.capacity.sized_for(x))  # While x has its axes.
     ranks = None if axis is None else Ranks(axis, config)
-    return Call(check, config, as_matrix(x), mask, ranks)
+    return Call(check, config, as_matrix(ranks.mine(x) if ranks else x), mask, ranks)

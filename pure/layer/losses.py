@@ -1,6 +1,6 @@
 """Auxiliary losses on a routing. Masked tokens count in none, and with no tokens each is zero.
 
-Given the ``axis`` that ``moe`` was, a loss is that of all its ranks' tokens together, replicated.
+After ``moe(axis=...)``, a loss is that of all those ranks' tokens together, replicated.
 """
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from puremoe.kernels.reference.means import Means
 from puremoe.pure.checks import Checker
-from puremoe.pure.layer.statistics import Over, demand, pooled, token_mean, token_sum, total
+from puremoe.pure.layer.statistics import Over, demand, over, pooled, token_mean, token_sum, total
 from puremoe.pure.ops.means import means_p
 from puremoe.pure.routers.dispatch import as_matrix, as_vector
 from puremoe.pure.routers.routing import Routing, checked, masked
@@ -30,7 +30,8 @@ def balance_loss(
 
     Args:
         routing: A router's result.
-        axis: As given to ``moe``, to balance all its ranks' tokens together.
+        axis: The mesh axes whose ranks' tokens count together. By default those that ``moe`` or
+            ``route`` was given; ``()`` counts this rank's alone.
         choices: Count ``"all"`` of each token's choices, or only the ``"first"``.
         per_sequence: Balance along the last token axis, and average over the sequences that have a
             real token.
@@ -41,6 +42,7 @@ def balance_loss(
     """
     Checker("balance_loss").one_of("choices", choices, ("all", "first"))
     routing = checked("balance_loss", routing)
+    axes = over("balance_loss", routing, axis)
     probs, mask, experts, chosen = routing.probs, routing.mask, routing.experts, routing.chosen
     if relative:
         probs, chosen = masked(probs, mask), chosen & mask[..., None]
@@ -50,10 +52,11 @@ def balance_loss(
         chosen = chosen & (chosen.cumsum(-1) == 1)
     if per_sequence and mask.ndim:
         mean, wanted, tokens, _ = means_p(Means(probs, mask, experts, chosen))
-        return guarded(token_mean((mean * wanted.detach()).sum(-1), tokens > 0, axis))
+        return guarded(token_mean((mean * wanted.detach()).sum(-1), tokens > 0, axes))
     flat = Means(as_matrix(probs), as_vector(mask), as_matrix(experts), as_matrix(chosen))
     mean, wanted, tokens, made = means_p(flat)
-    return guarded((pooled(mean, tokens, axis) * pooled(wanted.detach(), made, axis)).sum())
+    mean, wanted = pooled(axes, (mean, tokens), (wanted.detach(), made))
+    return guarded((mean * wanted).sum())
 
 
 def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
@@ -67,14 +70,15 @@ def sparsity_loss(routing: Routing, k: float, *, axis: Over = None) -> Tensor:
     tensor(1.)
     """
     routing = checked("sparsity_loss", routing)
+    axes = over("sparsity_loss", routing, axis)
     Checker("sparsity_loss").amount("k", k)
     if k == 0:
         raise ValueError("sparsity_loss: k is 0, but must be the experts that a token is to get")
-    chosen, tokens = routing.chosen & routing.mask[..., None], total(routing.mask.sum(), axis)
-    counts = total(demand(routing), axis).to(routing.probs.dtype)
+    chosen, tokens = routing.chosen & routing.mask[..., None], total(routing.mask.sum(), axes)
+    counts = total(demand(routing), axes).to(routing.probs.dtype)
     crowding = counts * (len(counts) / k) / tokens.clamp(min=1)
     costs = routing.weights.where(chosen, 0) * crowding[routing.experts.where(chosen, 0)]
-    return guarded(token_mean(costs.sum(-1), routing.mask, axis))
+    return guarded(token_mean(costs.sum(-1), routing.mask, axes))
 
 
 def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
@@ -82,7 +86,7 @@ def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
 
     Args:
         routing: A router's result, with logits ``[T, E]``. Masked tokens do not count.
-        axis: As given to ``moe``, for the mean over all its ranks' tokens.
+        axis: As in ``balance_loss``.
 
     Returns:
         The mean over tokens of ``logsumexp(logits) ** 2``, a scalar.
@@ -91,9 +95,10 @@ def z_loss(routing: Routing, *, axis: Over = None) -> Tensor:
     tensor(0.4805)
     """
     routing = checked("z_loss", routing)
+    axes = over("z_loss", routing, axis)
     logits, mask = as_matrix(routing.logits), as_vector(routing.mask)
     mean, _, tokens, _ = means_p(Means(logits, mask, None, None))
-    return guarded(pooled(mean, tokens, axis))
+    return guarded(*pooled(axes, (mean, tokens)))
 
 
 def load_importance_loss(
@@ -108,7 +113,7 @@ def load_importance_loss(
     Args:
         routing: The result of a router with noise.
         noise: That noise's standard deviation.
-        axis: As given to ``moe``, to sum over all its ranks' tokens.
+        axis: As in ``balance_loss``.
         compare: What has to pass the last choice's noisy logit: the noise-free ``"logits"``, as in
             the paper, or their ``"probs"``.
     """
@@ -117,6 +122,7 @@ def load_importance_loss(
     if not isinstance(noise, Tensor) and not noise > 0:
         raise check.fail(f"noise is {noise}, but must be the router's, and above zero")
     routing = checked("load_importance_loss", routing)
+    axes = over("load_importance_loss", routing, axis)
     clean = masked(routing.clean_logits, routing.mask)
     probs = clean.softmax(-1)
     chosen = routing.chosen & routing.mask[..., None]
@@ -125,7 +131,7 @@ def load_importance_loss(
     chances = torch.special.ndtr(((clean if compare == "logits" else probs) - threshold) / noise)
 
     def spread(x: Tensor) -> Tensor:
-        totals = total(token_sum(masked(x, routing.mask)), axis)
+        totals = total(token_sum(masked(x, routing.mask)), axes)
         # Not a scalar: torch gives a float32 scalar plus a Python float a float64 tangent.
         mean = totals.mean(0, keepdim=True)
         variance = (totals - mean).square().sum() / max(len(totals) - 1, 1)

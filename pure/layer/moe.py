@@ -22,7 +22,7 @@ from puremoe.pure.layer.renumbered import check_router
 from puremoe.pure.layer.route import choose, drops_nothing, gate_logits, gate_weight
 from puremoe.pure.layer.soft import mix
 from puremoe.pure.ops.layer import layer_p
-from puremoe.pure.routers.dispatch import shaped_like, with_axes
+from puremoe.pure.routers.dispatch import with_axes
 from puremoe.pure.routers.routing import Router, Routing, is_fused, traits_of
 from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
@@ -87,7 +87,7 @@ def moe(
         y, routing = _in_a_row(call, gate, experts, tokens, chooser, bias, key)
     if config.shared_hidden:
         y = y + shared_experts(call, others["shared"], tokens)
-    return with_axes(y, x), shaped_like(routing, x)
+    return with_axes(y, x), call.returned(routing, x)
 
 
 def _in_a_row(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from puremoe.pure import tree
+from puremoe.pure import tracking, tree
 from puremoe.pure.layer.config import MoEConfig, Shapes, expert_shapes
 from puremoe.pure.layer.dropless import Dropless
 from puremoe.pure.layer.exchange import Arrival, Exchange, Peers
@@ -17,7 +17,7 @@ from puremoe.pure.layer.padded import Padded
 from puremoe.pure.layer.parallel import Parallel, as_parallel, check_splittable, names
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.routers.routing import Router, Routing, checked, each_field, masked
-from puremoe.pure.sharding.collectives import all_gather, pvary
+from puremoe.pure.sharding.collectives import all_gather, vary
 from puremoe.pure.sharding.mesh import Axis, Group, group_of
 from puremoe.pure.sharding.specs import indivisible, regroup
 from puremoe.pure.tree import Tree
@@ -55,8 +55,17 @@ class Ranks:
         """Parameters that all ranks hold whole, past their ``pvary``."""
         return _vary(params, self._wide(self.parallel.axes))
 
+    def mine(self, x: Tensor) -> Tensor:
+        """Tokens or their weights, of which every rank has its own."""
+        tracking.assume([x], [self.parallel.axes])
+        return tracking.lift([x], self.parallel.axes, "x in moe")[0]
+
     def own(self, experts: Any) -> Any:
         """This rank's experts, past a ``pvary`` along the axes that each is replicated along."""
+        found = zip(tree.flatten(experts)[1].paths(), tree.leaves(experts), strict=True)
+        tensors = [(path, x) for path, x in found if isinstance(x, Tensor)]
+        cuts = [self.experts + (() if at == ("down_bias",) else self.hidden) for at, _ in tensors]
+        tracking.assume([x for _, x in tensors], cuts)
         if self.hidden and "down_bias" in experts:
             experts = {**experts, "down_bias": _vary(experts["down_bias"], self.hidden)}
         return _vary(experts, self._wide(self.parallel.data))
@@ -72,6 +81,7 @@ class Ranks:
         config, gather = self.config, names(self.parallel.gather)
         owners = tuple([axis for axis in self.experts if axis not in gather])
         sharers = tuple([axis for axis in self.hidden if axis not in gather])
+        weights = self.mine(weights)
         params = self._gathered(params, self.experts[len(owners) :], gather)
         if not owners + sharers:
             return apply(params, x, plan, weights, config)
@@ -79,16 +89,23 @@ class Ranks:
             is_first = group_of("moe", sharers).index() == 0
             params = {**params, "down_bias": params["down_bias"].where(is_first, 0)}
 
-        def run(arrive: Callable[[], Arrival]) -> Tensor:
-            return apply(params, *arrive(), config)
-
         count, group = self._count(owners), group_of("moe", owners + sharers)
         peers = Peers(
             group, count, self._count(sharers), config.num_experts // count, self.parallel
         )
         exchange: Exchange = Dropless(peers) if config.capacity is None else Padded(peers, config)
-        arrivals = exchange.dispatch(x, experts, plan, weights)
-        return exchange.combine([partial(run, arrive) for arrive in arrivals])
+
+        def round_trip(params: Any, *tokens: Any) -> Tensor:
+            def run(arrive: Callable[[], Arrival]) -> Tensor:
+                return apply(params, *arrive(), config)
+
+            return exchange.combine([partial(run, arrive) for arrive in exchange.dispatch(*tokens)])
+
+        is_ours = config.expert_fn is None and isinstance(config.activation, str)
+        operands = params, x, experts, plan, weights
+        y = tracking.as_one(round_trip, *operands) if is_ours else round_trip(*operands)
+        tracking.add([y], group.axes, tracking.VARIES | tracking.SENT)
+        return y
 
     def _gathered(self, params: Any, experts: tuple[str, ...], gather: tuple[str, ...]) -> Any:
         if self.config.expert_fn is not None:
@@ -122,7 +139,7 @@ def _vary(params: Tree, axes: tuple[str, ...]) -> Tree:
         return params
     leaves, structure = tree.flatten(params)
     tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor)}
-    varied = dict(zip(tensors, pvary(list(tensors.values()), axes), strict=True))
+    varied = dict(zip(tensors, vary(list(tensors.values()), axes), strict=True))
     return tree.unflatten(structure, [varied.get(i, x) for i, x in enumerate(leaves)])
 
 

@@ -13,7 +13,7 @@ from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.renumbered import check_router
 from puremoe.pure.ops.route import route_p
 from puremoe.pure.routers.capacity import as_capacity, budget_rows, queue_slots, within_budget
-from puremoe.pure.routers.dispatch import Plan, shaped_like, sorted_plan
+from puremoe.pure.routers.dispatch import Plan, sorted_plan
 from puremoe.pure.routers.gates import LinearGate
 from puremoe.pure.routers.routing import Router, Routing, checked, is_fused, masked, traits_of
 from puremoe.pure.routers.top_k import as_routing
@@ -46,7 +46,7 @@ def route(
         raise _check.fail("Soft mixes tokens instead of choosing for them; call moe")
     gate = call.ranks.everywhere(params["router"]) if call.ranks else params["router"]
     check_router(params["router"], chooser)
-    return shaped_like(choose(call, gate, chooser, bias, key, plans=False)[0], x)
+    return call.returned(choose(call, gate, chooser, bias, key, plans=False)[0], x)
 
 
 def choose(

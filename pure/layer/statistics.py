@@ -8,15 +8,17 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.means import count_choices
+from puremoe.pure import tracking
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.parallel import Parallel, as_parallel
 from puremoe.pure.routers.dispatch import as_matrix
 from puremoe.pure.routers.routing import Routing, checked, masked
-from puremoe.pure.sharding.collectives import psum
-from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.sharding.collectives import pooled_sum
+from puremoe.pure.sharding.mesh import Axis, frames
+from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 
-# The mesh axes whose ranks' tokens count together, or None for this rank's alone.
+# The mesh axes whose ranks' tokens count together. None stands for those that moe was given.
 Over = Axis | Parallel | None
 
 
@@ -41,17 +43,18 @@ class RoutingStats(NamedTuple):
 def routing_stats(routing: Routing, *, axis: Over = None) -> RoutingStats:
     """Count a routing's loads and drops, on its device and with no synchronisation.
 
-    With an ``axis``, as given to ``moe``, they are those of all its ranks' tokens, replicated.
+    On a mesh they are those of all the layer's ranks' tokens; ``axis`` is as in ``balance_loss``.
 
     >>> routing_stats(TopK(1)(torch.eye(3)[[2, 0, 2]])).load
     tensor([1, 0, 2])
     """
     routing = checked("routing_stats", routing)
-    load, wanted = total((_counts(routing, routing.kept), demand(routing)), axis)
+    axes = over("routing_stats", routing, axis)
+    load, wanted = total((_counts(routing, routing.kept), demand(routing)), axes)
     dropped, probs = (wanted - load).sum(), masked(routing.probs, routing.mask)
     entropies = -(probs * probs.where(probs > 0, 1).log()).sum(-1)
     fraction = dropped.to(probs.dtype) / wanted.sum().clamp(min=1)
-    return RoutingStats(load, wanted, dropped, fraction, token_mean(entropies, routing.mask, axis))
+    return RoutingStats(load, wanted, dropped, fraction, token_mean(entropies, routing.mask, axes))
 
 
 def update_bias(
@@ -63,7 +66,7 @@ def update_bias(
         bias: ``[E]``, as passed to ``moe``. Start from zeros.
         routing: What that call returned.
         rate: The size of the step.
-        axis: As given to ``moe``. The demand is then that of all ranks, which keep one bias.
+        axis: As in ``balance_loss``. The demand is that of all those ranks, which keep one bias.
 
     Returns:
         The next bias, in at least float32: 16 bits would round the steps away.
@@ -74,7 +77,7 @@ def update_bias(
     routing = checked("update_bias", routing)
     Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
     Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
-    wanted, dtype = total(demand(routing), axis), wide(bias.dtype)
+    wanted, dtype = total(demand(routing), over("update_bias", routing, axis)), wide(bias.dtype)
     return cast(bias, dtype) + rate * (wanted.sum() - len(wanted) * wanted).sign().to(dtype)
 
 
@@ -93,7 +96,7 @@ def update_sparsity(
         routings: Of one layer, or of all that share the coefficient.
         k: The mean number of experts that a token is to choose.
         factor: What the coefficient is multiplied or divided by.
-        axis: As given to ``moe``.
+        axis: As in ``balance_loss``.
 
     >>> update_sparsity(torch.tensor(1.0), ReLU()(torch.ones(3, 4)), k=2)
     tensor(1.2000)
@@ -111,7 +114,7 @@ def update_sparsity(
     if not layers:
         raise check.fail("routings is empty")
     sums = sum([torch.stack([demand(x).sum(), x.mask.sum()]) for x in layers])
-    choices, tokens = total(sums, axis)
+    choices, tokens = total(sums, over(check.caller, layers[0], axis))
     coefficient = cast(coefficient, wide(coefficient.dtype))
     steered = coefficient * factor ** (choices - k * tokens).sign().to(coefficient.dtype)
     # There would be no way back from zero or from infinity.
@@ -122,21 +125,37 @@ def token_sum(x: Tensor) -> Tensor:
     return as_matrix(x).sum(0)
 
 
-def token_mean(values: Tensor, mask: Tensor, axis: Over = None) -> Tensor:
-    summed, count = total((values.where(mask, 0).sum(), mask.sum()), axis)
+def token_mean(values: Tensor, mask: Tensor, axes: Axes) -> Tensor:
+    summed, count = total((values.where(mask, 0).sum(), mask.sum()), axes)
     return summed / count.clamp(min=1)
 
 
-def total(x: Tree, axis: Over) -> Tree:
-    return x if axis is None else psum(x, as_parallel("axis", axis).axes)
-
-
-def pooled(mean: Tensor, size: Tensor, axis: Over) -> Tensor:
-    """The mean over all ranks, from each one's ``mean`` of ``size`` terms."""
+def over(caller: str, routing: Routing, axis: Over) -> Axes:
+    """The mesh axes whose ranks' tokens count together."""
+    given = () if axis is None or axis == () else as_parallel(caller, axis).axes
+    if not frames() or axis == ():
+        return given
+    (known,) = tracking.axes_with([routing.logits], tracking.ROUTED)
     if axis is None:
-        return mean
-    summed, count = total((mean * size.detach(), size.detach()), axis)
-    return summed / count.clamp(min=1)
+        return known
+    (whole,) = tracking.axes_with([routing.logits], tracking.WHOLE, tracking.VARIES)
+    facts = [f'spread along "{name}" too' for name in known if name not in given]
+    facts += [f'the same on all ranks of "{name}"' for name in given if name in whole]
+    if facts:
+        raise ValueError(f"{caller}: axis is {axis!r}, but the routing is {facts[0]}; leave it out")
+    return given
+
+
+def total(x: Tree, axes: Axes) -> Tree:
+    return pooled_sum(x, axes) if axes else x
+
+
+def pooled(axes: Axes, *means: tuple[Tensor, Tensor]) -> list[Tensor]:
+    """Means over all ranks, in one message, from each rank's mean and its number of terms."""
+    if not axes:
+        return [mean for mean, _ in means]
+    sums = total([(mean * size.detach(), size.detach()) for mean, size in means], axes)
+    return [summed / count.clamp(min=1) for summed, count in sums]
 
 
 def demand(routing: Routing) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from puremoe.kernels.cpu import survey as native
 from puremoe.kernels.multi_tensor import ROW, Columns, Table, pack
-from puremoe.pure import internals, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.recipe import Recipe, difference
 from puremoe.pure.optim.state import (
@@ -62,13 +62,15 @@ def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) ->
 def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
     """The groups of any tensors, those of a transform or a compiler included.
 
-    Leaves that differ in ``cuts``, if there are any, are kept apart. Frozen ones are in no group.
+    On a mesh, leaves that differ in ``cuts`` or in what else is known are kept apart. Frozen ones
+    are in no group.
     """
+    known = [cuts, *[tracking.kinds(x) for x in leaves.columns if x]] if cuts else []
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
         check_leaf(recipe, leaves, i)
         if not isinstance(g, Frozen):
-            kinds.setdefault((g.dtype, p.dtype, p.device, cuts[i] if cuts else ()), []).append(i)
+            kinds.setdefault((g.dtype, p.dtype, p.device, *[x[i] for x in known]), []).append(i)
     return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
 
 

@@ -1,6 +1,6 @@
 """The norm of a whole tree, and clipping by it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,24 +9,24 @@ from torch import Tensor
 
 from puremoe.kernels.precision import double, double_device, wide
 from puremoe.kernels.reference.adam import clip_factor, root
-from puremoe.pure import tree
+from puremoe.pure import tracking, tree
 from puremoe.pure.optim.primitives import sum_squares
 from puremoe.pure.optim.recipe import check_scalar
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import float_problem
-from puremoe.pure.sharding import marks
-from puremoe.pure.sharding.collectives import psum, pvary
-from puremoe.pure.sharding.marks import Axes
-from puremoe.pure.sharding.mesh import Mesh
-from puremoe.pure.sharding.specs import leaf_specs
+from puremoe.pure.sharding.collectives import pooled_sum, vary
+from puremoe.pure.sharding.mesh import frames
+from puremoe.pure.sharding.process import mesh_of_shards
+from puremoe.pure.sharding.specs import leaf_names, leaf_specs
+from puremoe.pure.tracking import VARIES, WHOLE, Axes
 from puremoe.pure.tree import Tree
 
 
 def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
     """The Euclidean norm of all leaves together, in one read of each.
 
-    Inside ``shard_map``, pass the leaves' ``specs``. The norm is then that of the whole values, in
-    which a replicated leaf counts once, and is the same on every rank.
+    Of shards, it is the norm of the whole values, in which a replicated leaf counts once, and all
+    ranks must make the call. ``specs`` are needed only for leaves that no mesh knows of.
 
     Returns:
         A scalar on the first leaf's device: float64 if any leaf is, and otherwise float32.
@@ -34,8 +34,7 @@ def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
     >>> global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
     tensor(5.)
     """
-    mesh, cuts = _cuts("global_norm", grads, specs)
-    return _on(mesh, lambda: _clipped(grads, cuts, None))[1]
+    return _clipped("global_norm", grads, specs, None)[1]
 
 
 def clip_by_global_norm(
@@ -53,29 +52,66 @@ def clip_by_global_norm(
     ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     check_scalar("clip_by_global_norm", "max_norm", max_norm, below=None)
-    mesh, cuts = _cuts("clip_by_global_norm", grads, specs)
-    clipped, norm = _on(mesh, lambda: _clipped(grads, cuts, max_norm))
-    if mesh is not None:
-        for g, axes in zip(tree.leaves(clipped), cuts, strict=True):
-            marks.mark(g, mesh, axes)
-    return clipped, norm
+    return _clipped("clip_by_global_norm", grads, specs, max_norm)
 
 
-def leaf_axes(caller: str, specs: Tree, values: Tree, root: str) -> list[Axes]:
-    """For each leaf, the mesh axes that cut it."""
-    return [tuple(sorted(spec.axes)) for spec in leaf_specs(caller, specs, values, root)]
+def cuts_of(caller: str, root: str, values: Tree, specs: Tree, *columns: list[Any]) -> list[Axes]:
+    """For each leaf, the running mesh's axes that cut it in any of ``columns``.
+
+    ``specs``, which describe ``values``, add what is not known, and must agree with what is.
+    """
+    if not frames() and specs is None:
+        return [()] * len(columns[0])
+    rows = zip(*[tracking.cuts(column) for column in columns], strict=True)
+    known = [tuple(sorted({axis for axes in row for axis in axes})) for row in rows]
+    if specs is None:
+        return known
+    given = leaf_specs(caller, specs, values, root)
+    wholes = zip(*[tracking.axes_with(column, WHOLE, VARIES) for column in columns], strict=True)
+    for i, (spec, axes, whole) in enumerate(zip(given, known, wholes, strict=True)):
+        facts = [f'cut along mesh axis "{axis}"' for axis in axes if axis not in spec.axes]
+        facts += [
+            f'replicated along mesh axis "{axis}"'
+            for axis in spec.axes
+            if all(axis in each for each in whole)
+        ]
+        if facts:
+            raise ValueError(
+                f"{caller}: specs gives {leaf_names(values, root)[i]} the spec {spec}, but it is "
+                f"{facts[0]}. Correct the spec, or leave specs out."
+            )
+    cuts = [tuple(sorted(spec.axes)) for spec in given]
+    for column in columns:
+        tracking.assume(column, cuts)
+    return cuts
 
 
 def whole_squares(leaves: Sequence[Tensor], cuts: Sequence[Axes], device: torch.device) -> Tensor:
     """The sum of squares of the whole values, of which ``leaves`` are this rank's shards."""
-    groups: dict[Axes, dict[Any, list[Tensor]]] = {}
-    for g, axes in zip(leaves, cuts, strict=True):
-        groups.setdefault(axes, {}).setdefault((g.dtype, g.device), []).append(g)
+    kinds = tracking.kinds(leaves) if frames() else [0] * len(leaves)
+    groups: dict[Any, list[Tensor]] = {}
+    for g, axes, kind in zip(leaves, cuts, kinds, strict=True):
+        groups.setdefault((axes, kind, g.dtype, g.device), []).append(g)
+    squares = [sum_squares(group, 0) for group in groups.values()]
+    if frames():  # A donated step runs untracked.
+        tracking.inherit(squares, [group[:1] for group in groups.values()])
+    return whole_total(squares, [key[0] for key in groups], device)
+
+
+def whole_total(squares: Sequence[Tensor], cuts: Sequence[Axes], device: torch.device) -> Tensor:
+    """Add up sums of squares, each over the ranks of its ``cuts`` too."""
     sums = []
-    for axes, kinds in groups.items():
-        mine = total([sum_squares(kind, 0) for kind in kinds.values()], device)
-        sums.append(psum(mine, axes) if axes else mine)
-    return total(sums, device)
+    for axes in dict.fromkeys(cuts):
+        terms = [x for x, its in zip(squares, cuts, strict=True) if its == axes]
+        mine = total(terms, device)
+        if frames():
+            tracking.inherit([mine], [terms])
+        sums.append(pooled_sum(mine, axes) if axes else mine)
+    result = total(sums, device)
+    if frames():
+        tracking.inherit([result], [sums])
+        tracking.expect_replicated(result, "a norm")
+    return result
 
 
 def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -86,29 +122,19 @@ def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
     return reduce(torch.add, [x.to(device) for x in squares])
 
 
-def _cuts(caller: str, grads: Tree, specs: Tree) -> tuple[Mesh | None, list[Axes]]:
-    """Each leaf's axes; and their mesh, if the leaves are shards outside ``shard_map``."""
-    leaves = tree.leaves(grads)
+def _clipped(caller: str, grads: Tree, specs: Tree, max_norm: Scalar | None) -> tuple[Tree, Tensor]:
+    leaves, structure = tree.flatten(grads)
     for i, g in enumerate(leaves):
         if problem := float_problem(g):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
-    known = marks.known_cuts(caller, leaves)
-    whole: list[Axes] = [()] * len(leaves)
-    mesh, cuts = (None, whole) if known is None else known
-    return mesh, cuts if specs is None else leaf_axes(caller, specs, grads, "grads")
-
-
-def _on(mesh: Mesh | None, f: Callable[[], tuple[Tree, Tensor]]) -> tuple[Tree, Tensor]:
-    return f() if mesh is None else mesh.run(f, None)
-
-
-def _clipped(grads: Tree, cuts: list[Axes], max_norm: Scalar | None) -> tuple[Tree, Tensor]:
-    leaves, structure = tree.flatten(grads)
+    if mesh := mesh_of_shards(caller, leaves):
+        return mesh.run(lambda: _clipped(caller, grads, specs, max_norm), None)
+    cuts = cuts_of(caller, "grads", grads, specs, leaves)
     device = leaves[0].device if leaves else torch.get_default_device()
     norm, dtype = root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves})
     if max_norm is not None:
         factor = clip_factor(norm, double(max_norm)).to(dtype)
-        factors = {axes: pvary(factor, axes) if axes else factor for axes in dict.fromkeys(cuts)}
+        factors = {axes: vary([factor], axes)[0] for axes in dict.fromkeys(cuts)}
         pairs = zip(leaves, cuts, strict=True)
         clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
         grads = tree.unflatten(structure, clipped)

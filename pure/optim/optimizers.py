@@ -44,8 +44,8 @@ class Optimizer(NamedTuple):
             - ``loss_scale``: what the loss was multiplied by. The gradients are divided by it,
               and the step is skipped if any is infinite or NaN.
             - ``grad_norm``: the norm to clip and skip by, in place of ``global_norm(grads)``.
-            - ``specs``: inside ``shard_map``, those of ``params``. All ranks then clip and skip by
-              the norm of the whole gradients.
+            - ``specs``: those of ``params``, as for ``global_norm``. On shards, all ranks clip and
+              skip by the norm of the whole gradients.
     """
 
     init: Callable[[Tree], OptimizerState]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.pure import tree
+from puremoe.pure import tracking, tree
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Leaves
@@ -97,7 +97,13 @@ def _whole_stand_in(p: Tensor, spec: P, mesh: Mesh) -> Tensor:
 
 
 def shard_optimizer(
-    optimizer: Optimizer, params: Tree, mesh: Mesh, specs: Tree, *, axis: Axis, sum_over: Axis
+    optimizer: Optimizer,
+    params: Tree,
+    mesh: Mesh,
+    specs: Tree,
+    *,
+    axis: Axis,
+    sum_over: Axis | None = None,
 ) -> ShardedOptimizer:
     """Have each rank along ``axis`` keep the state for, and update, only a part of each leaf.
 
@@ -113,9 +119,9 @@ def shard_optimizer(
         axis: The axes to divide the state along. A leaf is divided along those that its spec does
             not name, in the first dimension that allows it; if none does, it stays whole.
         sum_over: Those of them along which ``step`` is given each rank's share of the gradients,
-            and must sum them. Pass ``()`` if the gradients are complete, as after a ``pvary``.
+            and must sum them. By default, those along which a gradient is known to vary.
     """
-    axes, summed = axis_names(_WHO, axis), axis_names(_WHO, sum_over)
+    axes, summed = axis_names(_WHO, axis), axis_names(_WHO, sum_over or ())
     for name in axes:
         if name not in mesh.shape:
             raise ValueError(f'{_WHO}: there is no axis "{name}" in {mesh}')
@@ -137,6 +143,7 @@ def shard_optimizer(
     def move(f: Callable[[list[Tensor], str, int | None], Any], values: Tree, order: Any) -> Tree:
         """Apply a collective along each axis in turn, to all the leaves that are cut alike."""
         moved = tree.flatten_up_to(structure, values)
+        tracking.assume(moved, [spec.axes for spec in own])
         for cut in dict.fromkeys(cuts):
             members = [i for i, other in enumerate(cuts) if other == cut]
             part = [moved[i] for i in members]
@@ -151,9 +158,13 @@ def shard_optimizer(
         return x if dim is None else shard(x, name, dim=dim)
 
     def reduce(x: list[Tensor], name: str, dim: int | None) -> Any:
-        if name not in summed:
-            return keep(x, name, dim)
-        return psum(x, name) if dim is None else psum_scatter(x, name, dim=dim)
+        flags = _are_shares(x, name, None if sum_over is None else name in summed)
+        shares, complete = (
+            [g for g, on in zip(x, flags, strict=True) if on == want] for want in (True, False)
+        )
+        sums = iter(psum(shares, name) if dim is None else psum_scatter(shares, name, dim=dim))
+        kept = iter(keep(complete, name, dim))
+        return [next(sums if on else kept) for on in flags]
 
     def join(x: list[Tensor], name: str, dim: int | None) -> Any:
         return x if dim is None else unshard(x, name, dim=dim)
@@ -187,6 +198,20 @@ def shard_optimizer(
         return params, state
 
     return ShardedOptimizer(init, step, layout)
+
+
+def _are_shares(grads: list[Tensor], axis: str, declared: bool | None) -> list[bool]:
+    shares = [axis in axes for axes in tracking.axes_with(grads, tracking.VARIES)]
+    if declared is None:
+        return shares
+    wholes = tracking.axes_with(grads, tracking.WHOLE, tracking.VARIES)
+    if any(axis in axes for axes in wholes) if declared else any(shares):
+        found = "complete" if declared else "each rank's share"
+        raise ValueError(
+            f'{_WHO}: along mesh axis "{axis}" the gradients are {found}, which sum_over '
+            "contradicts. Leave it out."
+        )
+    return [declared] * len(grads)
 
 
 def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:

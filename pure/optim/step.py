@@ -11,18 +11,20 @@ from torch import Tensor
 from puremoe.kernels import adam
 from puremoe.kernels.precision import double
 from puremoe.kernels.reference.adam import Options, Scalars, root
-from puremoe.pure import internals, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.donation import check_donation
-from puremoe.pure.optim.groups import Group, Leaves, group, line_up, survey
-from puremoe.pure.optim.norm import Axes, leaf_axes, total, whole_squares
+from puremoe.pure.optim.groups import Group, Leaves, check_leaf, group, line_up, survey
+from puremoe.pure.optim.norm import cuts_of, total, whole_squares
 from puremoe.pure.optim.recipe import Recipe, check_scalar, settings, stack
 from puremoe.pure.optim.rules import Moments, Scalar
 from puremoe.pure.optim.state import OptimizerState
-from puremoe.pure.sharding import marks
-from puremoe.pure.sharding.collectives import pvary
+from puremoe.pure.sharding.collectives import vary
+from puremoe.pure.sharding.mesh import frames
+from puremoe.pure.sharding.process import mesh_of_shards
+from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 
 
@@ -34,7 +36,7 @@ class _Call(NamedTuple):
     state: OptimizerState
     loss_scale: Scalar | None
     grad_norm: Tensor | None
-    cuts: list[Axes]  # The mesh axes that cut each leaf; empty without specs.
+    cuts: list[Axes]  # The mesh axes that cut each leaf; empty outside a mesh.
 
 
 def step(
@@ -48,21 +50,31 @@ def step(
     grad_norm: Tensor | None = None,
     specs: Tree = None,
 ) -> tuple[Tree, OptimizerState]:
-    cuts = [] if specs is None else leaf_axes(f"{recipe.name}.step", specs, params, "params")
-    call = _Call(recipe, params, state, loss_scale, grad_norm, cuts)
+    call = _Call(recipe, params, state, loss_scale, grad_norm, [])
     _check(call)
     leaves = line_up(recipe, params, grads, state)
-    known = marks.known_cuts(f"{recipe.name}.step", *leaves.columns[1::-1])
-    if known is None:
-        return _take(call, leaves, donate)
+    if frames() or specs is not None:
+        return _on_a_mesh(call, leaves, donate, specs)
+    if mesh := mesh_of_shards(f"{recipe.name}.step", leaves.columns[0] + leaves.columns[1]):
+        return mesh.run(lambda: _on_a_mesh(call, leaves, donate, specs), None)
+    return _take(call, leaves, donate)
 
-    # These are one rank's shards, outside shard_map. The ranks step as they would inside.
-    mesh, cuts = known[0], cuts or known[1]
-    stepped = mesh.run(lambda: _take(call._replace(cuts=cuts), leaves, donate), None)
-    for column in line_up(recipe, stepped[0], grads, stepped[1]).columns[1:]:
-        for x, p, axes in zip(column, leaves.columns[1], cuts, strict=False):
-            for part in tree.leaves(x):
-                marks.mark(part, mesh, axes if part.shape == p.shape else ())
+
+def _on_a_mesh(
+    call: _Call, leaves: Leaves, donate: bool, specs: Tree
+) -> tuple[Tree, OptimizerState]:
+    grads, params, *_ = leaves.columns
+    for i in range(len(params)):
+        if not (isinstance(grads[i], Tensor) and isinstance(params[i], Tensor)):
+            check_leaf(call.recipe, leaves, i)
+    cuts = cuts_of(f"{call.recipe.name}.step", "params", call.params, specs, grads, params)
+    call = call._replace(cuts=cuts)
+    if not (donate and call.recipe.rule.moments) or is_transformed() or _is_traced():
+        return _take(call, leaves, donate)
+    stepped = tracking.untracked(_take, call, leaves, donate)  # It writes by address.
+    shared = [x for x in (*call[3:5], *tree.leaves(call.recipe)) if isinstance(x, Tensor)]
+    sources = [[g, *shared] for g in grads]
+    tracking.inherit(params, sources)
     return stepped
 
 
@@ -117,8 +129,9 @@ def _varying(scalars: Scalars, axes: Axes) -> Scalars:
     """The scalars are replicated, and their gradients are sums over the shards that they meet."""
     if not axes:
         return scalars
-    squares = None if scalars.squares is None else pvary(scalars.squares, axes)
-    return Scalars(pvary(scalars.hyper, axes), pvary(scalars.rates, axes), scalars.steps, squares)
+    hyper, rates = (vary([x], axes)[0] for x in scalars[:2])
+    squares = None if scalars.squares is None else vary([scalars.squares], axes)[0]
+    return Scalars(hyper, rates, scalars.steps, squares)
 
 
 def _overwrite(call: _Call, leaves: Leaves, groups: list[Group]) -> None:

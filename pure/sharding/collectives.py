@@ -2,7 +2,7 @@
 
 Along an axis a value is either *replicated*, one value of which each rank has a copy, or *varying*,
 one value for each rank. A replicated value counts once in a gradient. ``psum``, ``pmean``, ``pmax``
-and ``unshard`` give replicated values, ``pvary`` and ``shard`` take them, and all else is varying.
+and ``unshard`` give replicated values, and the other collectives varying ones.
 """
 
 from collections.abc import Iterable
@@ -12,13 +12,16 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, widest
 from puremoe.kernels.runtime.communication import OPAQUE, computable
+from puremoe.pure import tracking, tree
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
 from puremoe.pure.sharding.overlap import start
-from puremoe.pure.sharding.packing import Leaves
+from puremoe.pure.sharding.packing import Leaves, Reshape
 from puremoe.pure.sharding.specs import indivisible
+from puremoe.pure.tracking import CUT, POOLED, SUMMED, VARIES, WHOLE, Axes
 from puremoe.pure.tree import Tree
 
 _SIGN_BIT = -(2**63)
+_PIECE = VARIES | CUT
 
 
 def axis_size(axis: Axis) -> int:
@@ -34,25 +37,56 @@ def axis_index(axis: Axis) -> Tensor:
 def psum(x: Tree, axis: Axis) -> Tree:
     """The sum over the ranks of ``axis``, replicated. Its backward is ``pvary``."""
     leaves = _summands("psum", x, axis)
-    return leaves.rebuild(leaves.send(lambda group, x: group.sum(x), leaves.tensors))
+    return leaves.rebuild(leaves.send(lambda group, x: group.sum(x), WHOLE))
+
+
+def pooled_sum(x: Tree, axes: Axes) -> Tree:
+    """A ``psum`` that the user has not asked for, and so may try to repeat."""
+    total = psum(x, axes)
+    tracking.add(tree.leaves(total), axes, POOLED)
+    return total
 
 
 def pvary(x: Tree, axis: Axis) -> Tree:
     """Give each rank its own copy of a replicated value. Its backward is ``psum``.
 
-    A replicated value, be it a parameter, passes through here before it meets a varying one.
-    Otherwise each rank's gradient for it is only that rank's share.
+    ``shard_map`` inserts one wherever a replicated value meets a varying one, and a second changes
+    nothing. Write it before ``grad`` to get each rank's share of a gradient, or on a whole tree to
+    have the gradients of its small leaves travel together.
     """
-    leaves = _leaves("pvary", x, axis)
-    return leaves.rebuild(leaves.send(lambda group, x: group.vary(x), leaves.tensors))
+    leaves = Leaves("pvary", x, group_of("pvary", axis))
+    pairs = zip(_varied(leaves), leaves.tensors, strict=True)
+    return leaves.rebuild([y.clone() if y is x else y for y, x in pairs])
+
+
+def vary(tensors: list[Tensor], axes: Axes) -> list[Tensor]:
+    """``pvary``, with no copy of what varies already."""
+    return _varied(Leaves("pvary", tensors, group_of("pvary", axes))) if axes else tensors
+
+
+def _varied(leaves: Leaves) -> list[Tensor]:
+    results, lacking = list(leaves.tensors), tracking.lacking(leaves.tensors, leaves.group.axes)
+    for axes in dict.fromkeys(lacking):
+        if axes:
+            members = [i for i, its in enumerate(lacking) if its == axes]
+            some = leaves.only(members, group_of("pvary", axes))
+            varied = some.send(lambda group, x: group.vary(x), VARIES)
+            for i, y in zip(members, varied, strict=True):
+                results[i] = y
+    return results
 
 
 def pmean(x: Tree, axis: Axis) -> Tree:
     """The mean over the ranks of ``axis``, replicated."""
     leaves = _summands("pmean", x, axis)
-    n = leaves.group.size
-    sums = leaves.send(lambda group, x: group.sum(x), [_term(x, n) for x in leaves.tensors])
-    return leaves.rebuild([_mean(*pair, n) for pair in zip(sums, leaves.tensors, strict=True)])
+    n, given = leaves.group.size, leaves.tensors
+    means = leaves.send(
+        lambda group, x: group.sum(x),
+        WHOLE,
+        before=lambda _, x: _term(x, n),
+        after=lambda i, total: _mean(total, given[i], n),
+    )
+    return leaves.rebuild(means)
 
 
 def _term(x: Tensor, n: int) -> Tensor:
@@ -80,7 +114,7 @@ def pmax(x: Tree, axis: Axis) -> Tree:
             raise TypeError(
                 f"pmax: {leaves.name(i)} is {leaf.dtype}, which has no order; pass real numbers"
             )
-    return leaves.rebuild(leaves.send(_maximum, leaves.tensors))
+    return leaves.rebuild(leaves.send(_maximum, WHOLE))
 
 
 def _maximum(group: Group, x: Tensor) -> Tensor:
@@ -92,15 +126,26 @@ def _maximum(group: Group, x: Tensor) -> Tensor:
 
 def shard(x: Tree, axis: Axis, *, dim: int) -> Tree:
     """Keep this rank's piece of a replicated value, cut along ``dim``. Backward is ``unshard``."""
-    leaves = _leaves("shard", x, axis)
-    return leaves.rebuild(leaves.send(lambda g, x: g.pick(x), _cut(leaves, dim), leading=1))
+    leaves = Leaves("shard", x, group_of("shard", axis))
+    group, cut, results = leaves.group, _cut(leaves, dim), list(leaves.tensors)
+    varies = [bool(set(its) & set(group.axes)) for its in tracking.axes_with(results, VARIES)]
+    whole = [i for i, on in enumerate(varies) if not on]
+    pieces = leaves.only(whole, group).send(
+        lambda group, x: group.pick(x), _PIECE, before=lambda i, x: cut(whole[i], x), leading=1
+    )
+    for i, y in zip(whole, pieces, strict=True):
+        results[i] = y
+    for i in [i for i, on in enumerate(varies) if on]:  # Each rank cuts its own, and sends nothing.
+        results[i] = cut(i, results[i]).index_select(0, group.index().to(results[i].device)[None])[
+            0
+        ]
+    return leaves.rebuild(results)
 
 
 def unshard(x: Tree, axis: Axis, *, dim: int) -> Tree:
     """Join the ranks' pieces along ``dim`` into a replicated value. Backward is ``shard``."""
     leaves = _leaves("unshard", x, axis)
-    dims = _dims(leaves, dim)
-    return _join(leaves, leaves.send(lambda group, x: group.stack(x), leaves.tensors), dims)
+    return leaves.rebuild(leaves.send(lambda g, x: g.stack(x), WHOLE, after=_join(leaves, dim)))
 
 
 def all_gather(x: Tree, axis: Axis, *, dim: int) -> Tree:
@@ -109,14 +154,14 @@ def all_gather(x: Tree, axis: Axis, *, dim: int) -> Tree:
     The values are those of ``unshard``, but they are varying: backward is ``psum_scatter``.
     """
     leaves = _leaves("all_gather", x, axis)
-    dims = _dims(leaves, dim)
-    return _join(leaves, leaves.send(lambda group, x: group.gather(x), leaves.tensors), dims)
+    return leaves.rebuild(leaves.send(lambda g, x: g.gather(x), VARIES, after=_join(leaves, dim)))
 
 
 def psum_scatter(x: Tree, axis: Axis, *, dim: int) -> Tree:
     """This rank's piece, along ``dim``, of the sum over the ranks. Backward is ``all_gather``."""
     leaves = _summands("psum_scatter", x, axis)
-    return leaves.rebuild(leaves.send(lambda g, x: g.scatter(x), _cut(leaves, dim), leading=1))
+    cut = _cut(leaves, dim)
+    return leaves.rebuild(leaves.send(lambda g, x: g.scatter(x), _PIECE, before=cut, leading=1))
 
 
 def all_to_all(
@@ -130,12 +175,12 @@ def all_to_all(
             has the same bits.
     """
     leaves = _leaves("all_to_all", x, axis)
-    dims = _dims(leaves, concat_dim)
+    join, cut = _join(leaves, concat_dim), _cut(leaves, split_dim)
 
     def exchange(group: Group, pieces: Tensor) -> Tensor:
         return start_exchange(group, pieces, hierarchical, False)()
 
-    return _join(leaves, leaves.send(exchange, _cut(leaves, split_dim), leading=1), dims)
+    return leaves.rebuild(leaves.send(exchange, _PIECE, before=cut, after=join, leading=1))
 
 
 def start_exchange(group: Group, pieces: Tensor, hierarchical: bool, overlap: bool) -> Later:
@@ -167,15 +212,18 @@ def ppermute(x: Tree, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Tree:
         if source in sources or sources[target] >= 0:
             raise ValueError(f"ppermute: the pair {source, target} repeats a source or a target")
         sources[target] = source
-    return leaves.rebuild(leaves.send(lambda group, x: group.permute(x, sources), leaves.tensors))
+    return leaves.rebuild(leaves.send(lambda group, x: group.permute(x, sources), 0))
 
 
 def _leaves(who: str, x: Tree, axis: Axis) -> Leaves:
-    return Leaves(who, x, group_of(who, axis))
+    return Leaves(who, x, group_of(who, axis)).lift()
 
 
 def _summands(who: str, x: Tree, axis: Axis) -> Leaves:
-    leaves = _leaves(who, x, axis)
+    leaves = Leaves(who, x, group_of(who, axis))
+    _refuse_summed(leaves, SUMMED, "a gradient")
+    if who != "pmean":
+        _refuse_summed(leaves, POOLED, "a norm, a loss or a count")
     for i, leaf in enumerate(leaves.tensors):
         is_tiny = leaf.is_floating_point() and leaf.element_size() == 1
         if leaf.dtype == torch.bool or is_tiny or leaf.dtype in OPAQUE:
@@ -183,7 +231,17 @@ def _summands(who: str, x: Tree, axis: Axis) -> Leaves:
                 f"{who}: {leaves.name(i)} is {leaf.dtype}, too narrow to hold a sum; "
                 "convert it to int32 or float32"
             )
-    return leaves
+    return leaves.lift()
+
+
+def _refuse_summed(leaves: Leaves, kind: int, what: str) -> None:
+    for i, axes in enumerate(tracking.axes_with(leaves.tensors, kind, VARIES)):
+        for axis in axes:
+            if axis in leaves.group.axes:
+                raise ValueError(
+                    f"{leaves.who}: {leaves.name(i)} comes from {what} that already covers all "
+                    f'ranks of mesh axis "{axis}". Leave the {leaves.who} out.'
+                )
 
 
 def _dims(leaves: Leaves, dim: int) -> list[int]:
@@ -195,16 +253,20 @@ def _dims(leaves: Leaves, dim: int) -> list[int]:
     return [dim % x.ndim for x in leaves.tensors]
 
 
-def _cut(leaves: Leaves, dim: int) -> list[Tensor]:
-    """Each leaf as ``[n, ...]``, a row for each rank's piece of ``dim``."""
-    n, pieces = leaves.group.size, []
-    for i, (x, d) in enumerate(zip(leaves.tensors, _dims(leaves, dim), strict=True)):
+def _cut(leaves: Leaves, dim: int) -> Reshape:
+    """Makes a leaf ``[n, ...]``, with a row for each rank's piece of ``dim``."""
+    n, dims = leaves.group.size, _dims(leaves, dim)
+    for i, (x, d) in enumerate(zip(leaves.tensors, dims, strict=True)):
         if x.shape[d] % n:
             raise indivisible(leaves.who, leaves.name(i), x.shape[d], d, leaves.group.axes, n)
-        pieces.append(x.reshape(*x.shape[:d], n, x.shape[d] // n, *x.shape[d + 1 :]).movedim(d, 0))
-    return pieces
+
+    def cut(i: int, x: Tensor) -> Tensor:
+        d = dims[i]
+        return x.reshape(*x.shape[:d], n, x.shape[d] // n, *x.shape[d + 1 :]).movedim(d, 0)
+
+    return cut
 
 
-def _join(leaves: Leaves, pieces: list[Tensor], dims: list[int]) -> Tree:
-    pairs = zip(pieces, dims, strict=True)
-    return leaves.rebuild([x.movedim(0, dim).flatten(dim, dim + 1) for x, dim in pairs])
+def _join(leaves: Leaves, dim: int) -> Reshape:
+    dims = _dims(leaves, dim)
+    return lambda i, pieces: pieces.movedim(0, dims[i]).flatten(dims[i], dims[i] + 1)

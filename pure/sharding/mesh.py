@@ -11,6 +11,7 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast
 from puremoe.kernels.runtime.communication import computable
+from puremoe.pure import tracking
 
 T = TypeVar("T")
 
@@ -32,8 +33,8 @@ class Group(ABC):
     # Whether ranks compare what they send, and so need to know each leaf's name.
     checks = False
 
-    def __init__(self, axes: tuple[str, ...], sizes: Sequence[int]) -> None:
-        self.axes, self.sizes, self.size = axes, sizes, math.prod(sizes)
+    def __init__(self, axes: tuple[str, ...], sizes: Sequence[int], device: torch.device) -> None:
+        self.axes, self.sizes, self.size, self.device = axes, sizes, math.prod(sizes), device
 
     @property
     def name(self) -> str:
@@ -43,9 +44,11 @@ class Group(ABC):
         """The same group, whose errors speak of ``label``."""
         return self
 
-    @abstractmethod
     def index(self) -> Tensor:
         """This rank's position."""
+        index = self.pick(torch.arange(self.size, device=self.device))
+        tracking.sent([index], [index], self.axes, tracking.VARIES | tracking.CUT)
+        return index
 
     @abstractmethod
     def stack(self, x: Tensor) -> Tensor:
@@ -98,6 +101,10 @@ class Group(ABC):
         """Raise if compiled ranks differ in ``length``. Use the result, ``x``, so that it runs."""
         return x
 
+    def any(self, flags: list[bool]) -> list[bool]:
+        """Whether each flag is set on any rank."""
+        return flags
+
     def readable(self, counts: Tensor) -> Tensor:
         """``counts``, where ``room`` and ``ragged`` can read them without a wait for the device."""
         return counts
@@ -137,6 +144,10 @@ class Mesh(ABC):
         """The ranks along ``axes``, for a function that ``run`` called with these indices."""
 
     @abstractmethod
+    def key(self, axis: str, depth: int) -> str:
+        """What sets ``axis`` apart from those of other meshes, when so many run around this one."""
+
+    @abstractmethod
     def replicated(self, x: Tensor, axes: tuple[str, ...], label: str, *, compare: bool) -> Tensor:
         """Within ``run``: ``x``, or an error if it differs along ``axes``.
 
@@ -169,9 +180,17 @@ def call_within(active: tuple[Frame, ...], f: Callable[..., T], *args: Any) -> T
     before = _scope.frames
     _scope.frames = active
     try:
-        return f(*args)
+        return tracking.within(_axes(active), _axes(before), f, *args)
     finally:
         _scope.frames = before
+
+
+def _axes(active: tuple[Frame, ...]) -> list[tracking.Running]:
+    return [
+        (name, size, mesh.key(name, depth), indices.get(name))
+        for depth, (mesh, indices) in enumerate(active)
+        for name, size in mesh.shape.items()
+    ]
 
 
 def axis_names(who: str, axis: Axis) -> tuple[str, ...]:

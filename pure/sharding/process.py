@@ -1,7 +1,7 @@
 """A mesh with one process for each rank, on ``torch.distributed``."""
 
-from collections.abc import Callable, Mapping
-from typing import NoReturn, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from puremoe.kernels.runtime import process_groups
 from puremoe.kernels.runtime.communication import Options
+from puremoe.pure import tracking
 from puremoe.pure.sharding.mesh import Frame, Mesh, call_within, frames
 from puremoe.pure.sharding.transport import ProcessGroup
+from puremoe.pure.tracking import Axes
 
 T = TypeVar("T")
+
+_open: dict[str, "ProcessMesh"] = {}  # By the key of each of its axes.
 
 
 def process_mesh(
@@ -33,9 +37,9 @@ def process_mesh(
         backend: Any that ``torch.distributed`` has. By default the one already in use; failing
             that, gloo for CPU tensors and the accelerator's own (NCCL on CUDA) for the rest.
         timeout: Seconds after which a collective along any axis gives up on a missing rank.
-        check: Before every collective, forward or backward, compare shapes and dtypes between
-            ranks, and values that should be replicated. For debugging: each comparison costs a
-            message and a wait for the device.
+        check: Send each leaf alone, so that an error can name it, and at every collective compare
+            the values that should be replicated. For debugging: each comparison costs a message
+            and a wait for the device.
         blocking: Make the host wait for each NCCL collective, so that a missing rank raises an
             error that you can catch. Otherwise torch ends the process at the timeout.
         sizes: The size of each axis, by name. Their product is the number of processes.
@@ -92,6 +96,7 @@ class ProcessMesh(Mesh):
         if options.blocking:
             self._groups.connect(self.device)
         self._device_mesh = device_mesh
+        _open.update({self.key(axis, 0): self for axis in sizes})
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -106,6 +111,8 @@ class ProcessMesh(Mesh):
     def close(self) -> None:
         """Free the mesh's connections. Other meshes, and a wrapped ``DeviceMesh``, live on."""
         self._groups.close()
+        for axis in self.shape:
+            _open.pop(self.key(axis, 0), None)
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +141,21 @@ class ProcessMesh(Mesh):
         check = self._groups.options.check
         return ProcessGroup(axes, sizes, self._address(axes), self.device, check)
 
+    def key(self, axis: str, depth: int) -> str:
+        return self._address((axis,))
+
+    def first_call(
+        self, calls: list[None], f: Callable[[], T], same: list[tuple[Tensor, Axes, str]]
+    ) -> T:
+        """``f()``, with checks of what is taken for replicated unless ``calls`` has had one.
+
+        ``same`` has arguments that must be equal along some axes, and their names.
+        """
+        keys = [self.key(axis, 0) for axis in self._wide(tuple(self.shape))]
+        wide = [(x, self._wide(axes), name) for x, axes, name in same]
+        compared = [(x, self._address(axes), name) for x, axes, name in wide if axes]
+        return tracking.checked(calls, keys, compared, f)
+
     def texts(self, mine: str) -> list[str]:
         """Every rank's text, in the order of the mesh."""
         return process_groups.channel(self._address(tuple(self.shape))).texts(mine)
@@ -148,9 +170,29 @@ class ProcessMesh(Mesh):
         return self._compared(x, axes, label, backward=True)
 
     def _compared(self, x: Tensor, axes: tuple[str, ...], label: str, *, backward: bool) -> Tensor:
-        axes = tuple([axis for axis in axes if self.shape[axis] > 1])
+        axes = self._wide(axes)
         return self.group(axes, {}).labelled(label).compared(x, backward=backward) if axes else x
+
+    def _wide(self, axes: Axes) -> Axes:
+        return tuple([axis for axis in axes if self.shape[axis] > 1])
 
     def _address(self, axes: tuple[str, ...]) -> str:
         dims = [str(list(self.shape).index(axis)) for axis in axes]
         return f"{self._groups.serial}:{','.join(dims)}"
+
+
+def may_have_shards() -> bool:
+    """Whether a mesh is running, or real ranks may hold shards."""
+    return bool(_open or frames())
+
+
+def mesh_of_shards(caller: str, leaves: Sequence[Any]) -> ProcessMesh | None:
+    """Outside ``shard_map``: the mesh of which any of ``leaves`` is one rank's shard."""
+    if frames() or not _open:
+        return None
+    meshes = [_open[key] for key in tracking.shard_keys(leaves) if key in _open]
+    if any(mesh is not meshes[0] for mesh in meshes):
+        raise ValueError(
+            f"{caller}: the leaves are shards on different meshes; pass one's at a time"
+        )
+    return meshes[0] if meshes else None

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from puremoe.kernels.runtime.communication import can_read
 from puremoe.kernels.runtime.process_groups import channel
+from puremoe.pure import tracking
 from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.primitive import Rule, batch_in_front, primitive
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
@@ -12,6 +13,7 @@ from puremoe.pure.sharding.overlap import start
 from puremoe.pure.sharding.packing import Leaves
 from puremoe.pure.sharding.segments import starts_of, take_segments
 from puremoe.pure.sharding.transport import ProcessGroup
+from puremoe.pure.tracking import CUT, VARIES
 from puremoe.pure.tree import Tree
 
 _WHO = "ragged_all_to_all"
@@ -44,15 +46,19 @@ def ragged_all_to_all(
         came from each rank, ``[n]``. Sending these back with ``capacity=R`` undoes the exchange.
     """
     group = group_of(_WHO, axis)
-    leaves = Leaves(_WHO, rows, group, "rows")
+    leaves = Leaves(_WHO, rows, group, "rows").lift()
     height = _validate(leaves, counts, capacity)
     counts = counts.to(leaves.tensors[0].device, torch.int64)
+    steering = tracking.axes_with([counts], VARIES)[0]  # They may vary along other axes too.
+    leaves.tensors = tracking.lift(leaves.tensors, steering, f"the operand of {_WHO}")
     table, received = _agreed_table(group, counts, height, capacity)
 
     def exchange(group: Group, rows: Tensor) -> Tensor:
         return start_ragged(group, rows, table, capacity, hierarchical, False)()
 
-    arrived = leaves.send(exchange, leaves.tensors, leading=1, small=_SMALL_ROW_BYTES)
+    arrived = leaves.send(exchange, VARIES | CUT, leading=1, small=_SMALL_ROW_BYTES)
+    tracking.sent([received], [counts], group.axes, VARIES | CUT)
+    tracking.inherit(arrived, [[counts]] * len(arrived))
     return leaves.rebuild(arrived), received
 
 

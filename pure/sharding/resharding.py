@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.pure import internals, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.sharding import planner
 from puremoe.pure.sharding.collectives import all_to_all, ppermute, shard, unshard
 from puremoe.pure.sharding.mesh import Mesh, frames
@@ -51,6 +51,7 @@ def reshard(x: Tree, source: Tree, target: Tree) -> Tree:
             plans.setdefault(_instructions(*problem), []).append(i)
     for plan, members in plans.items():
         moved = [leaves[i] for i in members]
+        tracking.assume(moved, [sources[i].axes for i in members])
         for instruction in plan:
             moved = _apply(moved, *instruction)
         for i, leaf in zip(members, moved, strict=True):

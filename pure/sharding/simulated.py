@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from puremoe.pure import internals
 from puremoe.pure.primitive import Rule, batch_at, multilinear
 from puremoe.pure.sharding.mesh import Frame, Group, Mesh, call_within, frames
 from puremoe.pure.sharding.segments import starts_of, take_segments
@@ -55,6 +56,9 @@ class SimulatedMesh(Mesh):
     def group(self, axes: tuple[str, ...], indices: Mapping[str, Tensor]) -> "SimulatedGroup":
         return SimulatedGroup(axes, [self.shape[a] for a in axes], [indices[a] for a in axes])
 
+    def key(self, axis: str, depth: int) -> str:
+        return f"{depth}/{axis}"
+
     def replicated(self, x: Tensor, axes: tuple[str, ...], label: str, *, compare: bool) -> Tensor:
         for axis in axes:
             x = _replicated(x, frames()[-1].indices[axis], axis, label)
@@ -63,11 +67,8 @@ class SimulatedMesh(Mesh):
 
 class SimulatedGroup(Group):
     def __init__(self, axes: tuple[str, ...], sizes: list[int], indices: list[Tensor]) -> None:
-        super().__init__(axes, sizes)
+        super().__init__(axes, sizes, indices[0].device)
         self.indices = indices
-
-    def index(self) -> Tensor:
-        return self.pick(torch.arange(self.size, device=self.indices[0].device))
 
     def stack(self, x: Tensor) -> Tensor:
         for index in self.indices[::-1]:
@@ -112,12 +113,13 @@ def _replicated_batch(
         return _replicated(x, index, axis, label), dims[0]
     if dims[0] is None:
         return x, None
-    if size == 1:
-        return x.squeeze(dims[0]), None
+    # A gradient that Dynamo has worked out lacks the lifts. The graph has them, and is checked.
+    if size == 1 or internals.is_making_stand_ins():
+        return x.select(dims[0], 0), None
     raise ValueError(
         f'{label} is declared replicated, but each of the {size} ranks of mesh axis "{axis}" has '
         "its own. Name the axis in the spec, or make the value with psum, pmean or unshard (not "
-        "all_gather). If it is a gradient, its argument is missing a pvary."
+        "all_gather). If it is a gradient, take the pmean or the psum of the loss."
     )
 
 

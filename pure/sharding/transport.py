@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.runtime.process_groups import channel
+from puremoe.pure import tracking
 from puremoe.pure.primitive import Rule, batch_at, multilinear, primitive
 from puremoe.pure.sharding.mesh import Group
 
@@ -31,15 +32,12 @@ class ProcessGroup(Group):
         checks: bool,
         label: str = "x",
     ) -> None:
-        super().__init__(axes, sizes)
-        self.address, self.device, self.checks, self.packs = address, device, checks, not checks
+        super().__init__(axes, sizes, device)
+        self.address, self.checks, self.packs = address, checks, not checks
         self.where = address, self.size, label
 
     def labelled(self, label: str) -> "ProcessGroup":
         return ProcessGroup(self.axes, self.sizes, self.address, self.device, self.checks, label)
-
-    def index(self) -> Tensor:
-        return self.pick(torch.arange(self.size, device=self.device))
 
     def stack(self, x: Tensor) -> Tensor:
         return _stack(x, *self.where)
@@ -86,6 +84,10 @@ class ProcessGroup(Group):
     def same_length(self, x: Tensor, length: int) -> Tensor:
         return _same_length(x, self.address, length) if torch.compiler.is_compiling() else x
 
+    def any(self, flags: list[bool]) -> list[bool]:
+        texts = channel(self.address).texts("".join(["01"[flag] for flag in flags]))
+        return ["1" in column for column in zip(*texts, strict=True)]
+
     def readable(self, counts: Tensor) -> Tensor:
         return counts if torch.compiler.is_compiling() else counts.cpu()
 
@@ -96,7 +98,9 @@ class ProcessGroup(Group):
 
     def compared(self, x: Tensor, *, backward: bool) -> Tensor:
         """A copy of ``x``. Raises if the ranks' values differ or, if ``backward``, gradients."""
-        return _compared(x, *self.where, backward)
+        # Where a value is known to vary, a small difference is no rounding.
+        exact = not backward and tracking.lacking([x], self.axes)[0] != self.axes
+        return _compared(x, *self.where, backward, exact)
 
 
 def _collective(
@@ -137,13 +141,13 @@ def _permute_back(g: Tensor, address: str, n: int, label: str, sources: list[int
     return _permute(g, address, n, label, targets)
 
 
-def _compare(x: Tensor, address: str, n: int, label: str, backward: bool) -> Tensor:
+def _compare(x: Tensor, address: str, n: int, label: str, backward: bool, exact: bool) -> Tensor:
     ranks = channel(address)
-    if not backward and (values := ranks.disagreement(x, label)):
+    if not backward and (values := ranks.disagreement(x, label, exact=exact)):
         raise ValueError(
             f"{label} is declared replicated, but the {n} ranks of mesh axis {ranks.name} differ: "
-            f"one has {values[0]} where another has {values[1]}. A value may be missing a psum, "
-            "and a gradient a pvary; check_gradients finds where."
+            f"one has {values[0]} where another has {values[1]}. It may be missing a psum or, if "
+            "it comes from a gradient, the loss may be missing a pmean."
         )
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -161,8 +165,8 @@ _permute: Rule = _collective("ppermute", "permute", _permute_back, extra=", int[
 _compared: Rule = _collective(
     "compared",
     _compare,
-    lambda g, address, n, label, backward: _compared(g, address, n, label, not backward),
-    extra=", bool backward",
+    lambda g, address, n, label, backward, _: _compared(g, address, n, label, not backward, False),
+    extra=", bool backward, bool exact",
 )
 
 

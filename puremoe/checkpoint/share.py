@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,9 @@ from torch import Tensor
 
 from puremoe.arrays import as_tensor
 from puremoe.checkpoint.values import is_value
-from puremoe.pure import internals, tree
-from puremoe.pure.sharding import marks
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.sharding.mesh import Mesh
-from puremoe.pure.sharding.process import ProcessMesh
+from puremoe.pure.sharding.process import ProcessMesh, mesh_of_shards
 from puremoe.pure.sharding.simulated import simulated_mesh
 from puremoe.pure.sharding.specs import P, leaf_specs
 from puremoe.pure.tree import Tree
@@ -92,15 +92,22 @@ class Share:
         """One rank's shard would be stored as if it were the whole value."""
         leaves, specs = tree.leaves(values), leaf_specs(self.who, self.specs, values, "tree")
         for i, (x, spec) in enumerate(zip(leaves, specs, strict=True)):
-            if (found := marks.mark_of(x)) and found.axes and not (self.ranks and spec.axes):
+            if (mesh := mesh_of_shards(self.who, [x])) is None:
+                continue
+            (axes,) = mesh.run(partial(tracking.cuts, [x]), None)
+            if not (
+                self.ranks and (set(axes) <= set(spec.axes) or self.ranks is not mesh) and spec.axes
+            ):
                 raise ValueError(
                     f"{self.who}: {tree.paths(values, 'tree')[i]} is one rank's shard along "
-                    f"{found.axes} of {found.mesh}. Pass mesh=... and its specs=..., or to_whole."
+                    f"{axes} of {mesh}. Pass mesh=... and its specs=..., or to_whole."
                 )
 
     def mark(self, values: Tree) -> None:
         if self.ranks:
-            Placed(self.who, self.ranks, [values], [self.specs], ["like"]).mark()
+            self.ranks.run(
+                Placed(self.who, self.ranks, [values], [self.specs], ["like"]).mark, None
+            )
 
     def together(self, f: Callable[[], Any]) -> list[Any]:
         """Each rank's ``f()``, which is JSON. If it raises on one rank, it raises on all."""

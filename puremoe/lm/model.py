@@ -95,21 +95,10 @@ def specs(model: Model) -> Params:
     return {"embed": pm.P(), "blocks": [block] * model.layers, "head": pm.P()}
 
 
-def _varying(params: Params, axes: tuple[str, ...]) -> Params:
-    """Pass the replicated parameters through ``pvary``, as ``moe`` does with its own."""
-    blocks = params["blocks"]
-    dense = {**params, "blocks": [{**block, "moe": None} for block in blocks]}
-    dense = pm.pvary(dense, axes)
-    pairs = zip(dense["blocks"], blocks, strict=True)
-    return {**dense, "blocks": [{**new, "moe": old["moe"]} for new, old in pairs]}
-
-
 def apply(
     params: Params, memory: list[Params], tokens: Tensor, model: Model, key: Tensor | None = None
 ) -> tuple[Tensor, list[pm.Routing]]:
     """Next-byte logits for ``tokens [B, S]``, and each block's routing. A key means training."""
-    if model.axis:
-        params = _varying(params, model.axis.axes)
     x, routings = F.embedding(tokens, params["embed"]), []
     turns = _turns(tokens.shape[-1], model.dim // model.heads, tokens.device)
     keys = [None] * model.layers if key is None else pm.split(key, model.layers)

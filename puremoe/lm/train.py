@@ -75,7 +75,7 @@ def loss(
     nats = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
     nats = total = pm.pmean(nats, model.axis.axes) if model.axis else nats
     if model.router != "biased":
-        imbalances = [pm.balance_loss(routing, axis=model.axis) for routing in routings]
+        imbalances = [pm.balance_loss(routing) for routing in routings]
         total = nats + 0.02 * torch.stack(imbalances).mean()
     return total, (nats / math.log(2), routings)
 
@@ -92,10 +92,10 @@ def make_step(model: Model, recipe: Recipe, optimizer: Any) -> Callable[..., Any
         )
         if model.router == "biased":
             memory = [
-                {**old, "bias": pm.update_bias(old["bias"], routing, _BIAS_RATE, axis=model.axis)}
+                {**old, "bias": pm.update_bias(old["bias"], routing, _BIAS_RATE)}
                 for old, routing in zip(memory, routings, strict=True)
             ]
-        loads = _loads(routings, model) if recipe.record else ()
+        loads = _loads(routings) if recipe.record else ()
         return grads, [block["bias"] for block in memory], (bits, loads)
 
     if recipe.microbatches > 1:
@@ -201,8 +201,8 @@ def _probe(
     return pm.pmean(bits, model.axis.axes) if model.axis else bits
 
 
-def _loads(routings: list[pm.Routing], model: Model) -> Tensor:
-    return torch.stack([pm.routing_stats(routing, axis=model.axis).load for routing in routings])
+def _loads(routings: list[pm.Routing]) -> Tensor:
+    return torch.stack([pm.routing_stats(routing).load for routing in routings])
 
 
 def _spread(
@@ -216,7 +216,7 @@ def _spread(
         )
     own = specs(model)
     params = pm.to_local(params, mesh, own)
-    adam = pm.shard_optimizer(optimizer, params, mesh, own, axis=LAYOUT.axes, sum_over=())
+    adam = pm.shard_optimizer(optimizer, params, mesh, own, axis=LAYOUT.axes)
     layout, inner = (own, adam.state_specs, pm.P()), make_step(model, recipe, adam)
 
     def step(params: Params, state: Any, memory: Any, windows: Tensor, key: Tensor) -> Any:
@@ -241,7 +241,7 @@ def evaluate(trained: Trained, model: Model, windows: Tensor, batch: int) -> tup
     for part in windows.split(batch):
         _, (bits, routings) = loss(trained.params, trained.memory, part, None, model)
         total += float(bits) * len(part)
-        loads += _loads(routings, model)
+        loads += _loads(routings)
     return total / len(windows), loads / loads.sum(-1, keepdim=True)
 
 

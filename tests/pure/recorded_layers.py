@@ -72,8 +72,10 @@ def tutel(case):
 
     sigma = case.option("gate_noise") / count
     aux = {
-        "gshard": lambda routing: pm.balance_loss(routing, choices="first"),
-        "load_importance": lambda routing: pm.load_importance_loss(routing, sigma, compare="probs"),
+        "gshard": lambda routing: pm.balance_loss(routing, choices="first", axis=()),
+        "load_importance": lambda routing: pm.load_importance_loss(
+            routing, sigma, compare="probs", axis=()
+        ),
     }[case.option("aux")]
     losses = {"auxgrad": ("aux_loss", aux)}
     return Layer(config, capacity, lambda z, n: z + sigma * n, losses, reported_slots)
@@ -99,8 +101,11 @@ def colossalai(case):
     perturb = {None: None, "Jitter": torch.mul, "Gaussian": torch.add}[case.option("noisy_policy")]
     perturb = perturb if training else lambda logits, noise: logits
     losses = {
-        "auxgrad": ("aux_loss", lambda routing: k * pm.balance_loss(routing, relative=normalize)),
-        "zgrad": ("z_loss", pm.z_loss),
+        "auxgrad": (
+            "aux_loss",
+            lambda routing: k * pm.balance_loss(routing, relative=normalize, axis=()),
+        ),
+        "zgrad": ("z_loss", lambda routing: pm.z_loss(routing, axis=())),
     }
 
     def reported_slots(tokens, longest):

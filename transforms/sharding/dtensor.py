@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from puremoe.pure import tree
-from puremoe.pure.sharding import marks
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh
 from puremoe.pure.sharding.resharding import reshard
@@ -69,10 +68,10 @@ def from_dtensor(x: Tree, mesh: Mesh) -> tuple[Tree, Tree]:
 
     leaves, structure = tree.flatten(x)
     pairs = [convert(*pair) for pair in zip(leaves, tree.paths(x, "x"), strict=True)]
-    for shard, spec in pairs:
-        marks.mark(shard, mesh, spec.axes)
     shards, specs = (tree.unflatten(structure, [pair[i] for pair in pairs]) for i in (0, 1))
-    return shards, specs
+    placed = Placed("from_dtensor", mesh, [shards], [specs], ["x"])
+    mesh.run(placed.mark, None)
+    return placed.trees()[0], specs
 
 
 def _same_ranks(part: Any, whole: Any) -> bool:

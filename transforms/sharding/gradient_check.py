@@ -1,4 +1,4 @@
-"""Finding a missing ``pvary`` or ``psum`` before it reaches a cluster."""
+"""Finding a missing ``psum``, or a wrong backward rule, before it reaches a cluster."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +27,7 @@ def check_gradients(
 ) -> None:
     """Raise an ``AssertionError`` naming each leaf whose gradient, taken on a rank, is wrong.
 
-    The true gradient is taken from outside a simulation of the mesh, where a missing ``pvary``
-    does no harm.
+    The true gradient is taken from outside a simulation of the mesh.
 
     Args:
         loss: A function for ``shard_map`` that returns a replicated scalar.
@@ -94,7 +93,6 @@ def check_gradients(
         raise AssertionError(
             f"{_WHO}: the gradient on the ranks of {mesh} is not the true one.\n  "
             + "\n  ".join(problems)
-            + "\nA replicated value needs a pvary where it meets varying ones, and only there."
         )
 
 

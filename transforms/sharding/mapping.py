@@ -1,14 +1,17 @@
 """``shard_map``, and the conversions between whole values and what one process holds of them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from puremoe.pure import internals
+from puremoe.pure import internals, tracking
+from puremoe.pure.assertion import gradient_provided
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh
+from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 from puremoe.transforms.sharding.placed import (
     Placed,
@@ -37,9 +40,10 @@ def shard_map(
         local: Take and return only what this process holds (see ``to_local``), so that no rank
             ever needs a whole value. Otherwise every process passes the same whole values, and
             gets whole values back.
-        check_replicated: On real ranks, compare the copies of each replicated result, and of the
-            gradient of each replicated argument, and raise if they differ. That takes a small
-            message and a wait for the device for each. A simulated mesh always knows, for free.
+        check_replicated: On real ranks, compare the copies of each replicated result, of the
+            gradient of each replicated argument and, on the first call, of the arguments, and
+            raise if they differ. That takes a small message and a wait for the device for each. A
+            simulated mesh always knows, for free.
 
     >>> from puremoe import P, psum, simulated_mesh
     >>> total = shard_map(
@@ -51,33 +55,46 @@ def shard_map(
     require_mesh("shard_map", mesh)
     names = parameter_names(f)
     whole = not (local and isinstance(mesh, ProcessMesh))
+    calls: list[None] = []
 
     def watch_gradient(x: Tensor, axes: tuple[str, ...], name: str) -> Tensor:
         if not (check_replicated and isinstance(mesh, ProcessMesh) and _may_get_gradient(x)):
             return x
         return mesh.replicated_gradient(x, axes, f"shard_map: the gradient of {name}")
 
-    def check_result(x: Tensor, axes: tuple[str, ...], name: str) -> Tensor:
-        return mesh.replicated(x, axes, f"shard_map: {name}", compare=check_replicated)
+    def on_each_rank(arguments: Placed, is_first: bool) -> Tree:
+        def check_result(x: Tensor, axes: Axes, name: str) -> Tensor:
+            # What is known to vary is compared at least once. It may be equal, as all_gather's is.
+            compare = check_replicated or (is_first and _varies(x, axes))
+            return mesh.replicated(x, axes, f"shard_map: {name}", compare=compare)
+
+        arguments.mark(whole=whole)
+        if not whole and not torch.compiler.is_compiling():
+            tracking.mark_gradients(arguments.leaves)
+        arguments.on_copies(watch_gradient)
+        if whole:
+            arguments.shard()
+        result = Placed("shard_map", mesh, [f(*arguments.trees())], [out_specs], ["result"])
+        _guard_gradients(result)
+        if whole:
+            result.unshard()
+        else:
+            result.lift()
+        result.on_copies(check_result)
+        result.mark(whole=whole)
+        return result.trees()[0]
 
     def mapped(*args: Any) -> Tree:
         arguments = place_arguments("shard_map", mesh, args, in_specs, names)
+        is_first = torch.compiler.is_dynamo_compiling() or not calls
 
-        def on_each_rank() -> Tree:
-            if not whole:
-                arguments.mark()
-            arguments.on_copies(watch_gradient)
-            if whole:
-                arguments.shard()
-            result = Placed("shard_map", mesh, [f(*arguments.trees())], [out_specs], ["result"])
-            if whole:
-                result.unshard()
-            result.on_copies(check_result)
-            if not whole:  # An argument that is returned under another spec stays what it was.
-                result.mark(overwrite=False)
-            return result.trees()[0]
+        def run() -> Tree:
+            return mesh.run(lambda: on_each_rank(arguments, is_first), arguments.device())
 
-        return mesh.run(on_each_rank, arguments.device())
+        if not (is_first and isinstance(mesh, ProcessMesh)):
+            return run()
+        same = arguments.copies(whole=whole) if check_replicated else []
+        return mesh.first_call(calls, run, same)
 
     return mapped
 
@@ -91,7 +108,7 @@ def to_local(x: Tree, mesh: Mesh, specs: Tree) -> Tree:
     placed = Placed("to_local", mesh, [x], [specs], ["x"])
     if isinstance(mesh, ProcessMesh):
         mesh.run(placed.shard, None)
-        placed.mark()
+        mesh.run(placed.mark, None)
     return placed.trees()[0]
 
 
@@ -99,8 +116,23 @@ def to_whole(x: Tree, mesh: Mesh, specs: Tree) -> Tree:
     """The whole values, on every process, from what each one holds. It undoes ``to_local``."""
     placed = Placed("to_whole", mesh, [x], [specs], ["x"])
     if isinstance(mesh, ProcessMesh):
-        mesh.run(placed.unshard, None)
+        for step in placed.mark, placed.unshard, partial(placed.mark, whole=True):
+            mesh.run(step, None)
     return placed.trees()[0]
+
+
+def _guard_gradients(result: Placed) -> None:
+    places = [i for i, x in enumerate(result.leaves) if isinstance(x, Tensor)]
+    found = tracking.axes_with([result.leaves[i] for i in places], tracking.UNLIFTED)
+    for i, axes in zip(places, found, strict=True):
+        if axes:
+            problem = tracking.UNSEEN_MEETING.format(axes=" x ".join([f'"{a}"' for a in axes]))
+            never = result.leaves[i].new_zeros((), dtype=torch.bool)
+            result.leaves[i] = gradient_provided(result.leaves[i], never, f"shard_map: {problem}")
+
+
+def _varies(x: Tensor, axes: Axes) -> bool:
+    return any(axis in axes for axis in tracking.axes_with([x], tracking.VARIES)[0])
 
 
 def _may_get_gradient(x: Tensor) -> bool:

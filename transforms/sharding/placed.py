@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.pure import tree
-from puremoe.pure.sharding import marks
+from puremoe.pure import tracking, tree
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs, regroup
+from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 
 
@@ -60,11 +60,34 @@ class Placed:
                 axes = tuple([axis for axis in self.mesh.shape if axis not in spec.axes])
                 self.leaves[i] = f(x, axes, self.names[i])
 
-    def mark(self, *, overwrite: bool = True) -> None:
-        """Say that the leaves are this rank's shards."""
-        for x, spec in zip(self.leaves, self.specs, strict=True):
-            if overwrite or not marks.mark_of(x):
-                marks.mark(x, self.mesh, spec.axes)
+    def mark(self, *, whole: bool = False) -> None:
+        """Say that the leaves are this rank's shards, or ``whole`` values. The mesh is running."""
+        places = [i for i, x in enumerate(self.leaves) if isinstance(x, Tensor)]
+        cut = [() if whole else self.specs[i].axes for i in places]
+        axes = tuple(self.mesh.shape)
+        for at in tracking.place([self.leaves[i] for i in places], cut, axes):
+            i = places[at]  # One tensor has two specs.
+            self.leaves[i] = self.leaves[i].clone()
+            tracking.place([self.leaves[i]], [cut[at]], axes)
+
+    def lift(self) -> None:
+        """Give each rank its own copy of a replicated leaf whose spec names an axis."""
+        cut = [i for i, spec in enumerate(self.specs) if spec.axes]
+        for i, varies in zip(
+            cut, tracking.axes_with([self.leaves[i] for i in cut], tracking.VARIES), strict=True
+        ):
+            x, axes = self.leaves[i], self.specs[i].axes
+            if any(self.mesh.shape[axis] > 1 and axis not in varies for axis in axes):
+                (y,) = tracking.lift([x], axes, self.names[i])
+                self.leaves[i] = x.clone() if y is x else y
+
+    def copies(self, *, whole: bool) -> list[tuple[Tensor, Axes, str]]:
+        """Each tensor, the axes along which the ranks must hold the same, and its name."""
+        return [
+            (x, tuple([a for a in self.mesh.shape if whole or a not in spec.axes]), name)
+            for x, spec, name in zip(self.leaves, self.specs, self.names, strict=True)
+            if isinstance(x, Tensor)
+        ]
 
     def pieces(self, axes: tuple[str, ...]) -> int:
         return math.prod([self.mesh.shape[axis] for axis in axes])
@@ -80,6 +103,7 @@ class Placed:
 
     def shard(self) -> None:
         self.check_divisible()
+        self.mark(whole=True)
         for i, spec in enumerate(self.specs):
             for dim, parts in spec.parts.items():
                 self.leaves[i] = regroup(self.leaves[i], dim, parts, self.pieces(spec.dims[dim]))

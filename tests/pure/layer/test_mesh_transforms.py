@@ -45,32 +45,20 @@ def from_outside(world, transform, slots, layout=LAYOUT):
     matrix.check(transform, mapped, whole, *args)
 
 
-@pytest.mark.transforms
-@pytest.mark.parametrize(
-    ("transform", "slots"), [*((name, None) for name in EAGER), *((name, 2) for name in CORE)]
-)
+@matrix.each_transform
+@each_exchange
 @pytest.mark.covers("Mesh: `moe` on real ranks, with `capacity={slots}`")
 @on("gloo", ranks=2)
 def test_real_ranks_under_a_transform(world, transform, slots):
-    from_outside(world, transform, slots)
+    from_outside(world, transform, slots, Parallel("ep") if "compile" in transform else LAYOUT)
 
 
-@pytest.mark.transforms
-@each_exchange
-@pytest.mark.parametrize("transform", ["backward", "jvp"])
+@matrix.each_transform
 @pytest.mark.covers("Mesh: `moe` on simulated ranks")
 @on("simulated")
-def test_simulated_ranks_under_a_transform(world, transform, slots):
-    from_outside(world, transform, slots, Parallel("ep"))
-
-
-@pytest.mark.transforms
-@each_exchange
-@pytest.mark.parametrize("transform", ["compile"])
-@pytest.mark.covers("Mesh: `moe` on real ranks, with `capacity={slots}`")
-@on("gloo", ranks=2)
-def test_real_ranks_compile(world, transform, slots):
-    from_outside(world, transform, slots, Parallel("ep"))
+def test_simulated_ranks_under_a_transform(world, transform):
+    for slots in [None, 2] if transform in ("backward", "jvp") else [None]:
+        from_outside(world, transform, slots, Parallel("ep"))
 
 
 @pytest.mark.transforms

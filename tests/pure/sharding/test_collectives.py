@@ -1,5 +1,6 @@
 import functools
 import itertools
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -66,7 +67,7 @@ def test_values_on_a_square_mesh(world, axis):
         (lambda x: pm.axis_index(axis), lambda xs, i: torch.tensor(i, device=x.device)),
         (lambda x: x * pm.axis_size(axis), lambda xs, i: xs[i] * n),
         (
-            lambda x: grad(lambda x: (pm.pvary(x, axis) * x.detach()).sum())(x),
+            lambda x: grad(lambda w: (pm.pvary(w, axis) * x).sum())(pm.pmax(x, axis)),
             lambda xs, i: sum(xs),
         ),
     ]
@@ -126,8 +127,14 @@ def test_recorded_collectives(world, case):
         dims = {keywords[option]: value for option, value in options.items()}
 
         def both_ways(x, dy, collective=collective, axis=axis, dims=dims):
-            y, pullback = vjp(lambda x: collective(x, axis, **dims), x)
-            return y, pullback(dy)[0]
+            """The recordings have a value for each rank, even where one is to be replicated."""
+            f = partial(collective, axis=axis, **dims)
+            is_lifted = collective in (pm.pvary, pm.shard)
+            pullback = vjp(f, pm.psum(x, axis) if is_lifted else x)[1]
+            if collective not in (pm.psum, pm.unshard):
+                return f(x), pullback(dy)[0]
+            each = [pullback(one)[0] for one in pm.unshard(dy[None], axis, dim=0)]
+            return f(x), pm.shard(torch.stack(each), axis, dim=0)[0]
 
         inputs = (case.array(key).to(world.device) for key in ("x", f"{name}.dy"))
         y, dx = by_rank(mesh, both_ways, *inputs)
@@ -244,10 +251,11 @@ def test_a_result_never_shares_memory_with_its_input(world):
     assert_same(by_rank(world.mesh(dp=4, tp=1), scribble, x), before)
 
 
-def messages(world, f, *args):
+def messages(world, f, *args, spec=None):
     """How many times this rank communicates while it runs `f`."""
-    local = pm.shard_map(f, world.mesh(**SQUARE), in_specs=None, out_specs=None, local=True)
-    with mock.patch.object(Channel, "_call", autospec=True, side_effect=Channel._call) as call:
+    local = pm.shard_map(f, world.mesh(**SQUARE), in_specs=spec, out_specs=None, local=True)
+    local(*args)  # The first call compares its arguments.
+    with mock.patch.object(Channel, "_talk", autospec=True, side_effect=Channel._talk) as call:
         local(*args)
     return call.call_count
 
@@ -274,8 +282,10 @@ def test_a_batch_and_small_leaves_each_take_one_message(world):
         def loss(xs, f=f):
             return sum(y.square().sum() for y in f(xs))
 
-        def count(g, xs):
-            return messages(world, lambda xs: g(xs) is None, xs)
+        def count(g, xs, varies=forward > 0):
+            return messages(
+                world, lambda xs: g(xs) is None, xs, spec=pm.P(("a", "b") if varies else ())
+            )
 
         assert count(vmap(f), [x]) == count(f, list(x)) == forward
         assert count(vmap(grad(loss)), [x, x, x]) == forward + backward

@@ -6,7 +6,6 @@ from torch.func import grad, jvp, vmap
 
 import puremoe as pm
 from tests.matrix import (
-    TRANSFORMS,
     autograd,
     autograd_hvp,
     autograd_jvp,
@@ -81,28 +80,17 @@ def mapped(world, f, in_specs=(pm.P(AXIS), pm.P()), out_specs=pm.P(AXIS)):  # no
 
 
 @each_transform
-@pytest.mark.covers("Mesh: collectives on simulated ranks; only `psum` in `compile_` cases")
+@pytest.mark.covers("Mesh: collectives on simulated ranks")
 @on("simulated")
 def test_simulated_collectives_under_a_transform_from_outside(world, transform):
-    # Tracing is slow, and all simulated collectives are made of the same two primitives.
-    local, oracle, x, w = problem(world, ["psum"] if "compile_" in transform else list(CASES))
-    check(transform, mapped(world, local), oracle, x, w)
-
-
-@pytest.mark.transforms
-@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if "compile" not in name])
-@pytest.mark.covers("Mesh: collectives on real ranks")
-@on("gloo")
-def test_real_collectives_under_a_transform_from_outside(world, transform):
     local, oracle, x, w = problem(world, list(CASES))
     check(transform, mapped(world, local), oracle, x, w)
 
 
-@pytest.mark.transforms
-@pytest.mark.parametrize("transform", ["compile"])
+@each_transform
 @pytest.mark.covers("Mesh: collectives on real ranks")
 @on("gloo")
-def test_real_collectives_compile(world, transform):
+def test_real_collectives_under_a_transform_from_outside(world, transform):
     local, oracle, x, w = problem(world, list(CASES))
     check(transform, mapped(world, local), oracle, x, w)
 

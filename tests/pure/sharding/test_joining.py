@@ -99,7 +99,7 @@ def test_groups_do_not_inherit_the_device_that_would_connect_them(world):
 def test_nccl_groups_are_asked_to_be_lazy_on_the_chosen_gpu(world):
     with gpus(4, current=2), mock.patch.object(dist, "new_group") as new_group:
         pm.process_mesh(a=2, b=2, backend="nccl").close()
-    asked = [call.kwargs for call in new_group.call_args_list]
+    asked = [call.kwargs for call in new_group.call_args_list if call.kwargs["backend"] != "gloo"]
     assert [(x["pg_options"].lazy_init, x["device_id"].index) for x in asked] == [(True, 2)] * 5
 
 

@@ -119,11 +119,11 @@ def test_the_opt_in_check_catches_ranks_that_disagree(world):
     with pytest.raises(ValueError, match=r"\[rows, 2\] .* rank 2 .* \[rows, 3\]"):
         run(mesh, lambda: pm.ragged_all_to_all(ones(4, 2 + odd)["w"], counts, axis))
 
-    def forgets_pvary(x):
-        return pm.psum((pm.psum(x, axis) * pm.axis_index(axis)).sum(), axis)
+    def hides_the_rank(x):
+        return pm.psum((pm.pvary(pm.psum(pm.pvary(x, axis), axis) * world.rank, axis)).sum(), axis)
 
-    with pytest.raises(ValueError, match=r"x in psum .* one rank has 0\.0 where another has 1\.0"):
-        run(mesh, lambda: grad(forgets_pvary)(ones(2)["w"]))
+    with pytest.raises(ValueError, match=r"x in pvary .* one rank has 0\.0 where another has 4\.0"):
+        run(mesh, lambda: grad(hides_the_rank)(ones(2)["w"]))
     assert run(mesh, lambda: pm.psum(ones(2), axis))["w"].tolist() == [4, 4]
 
 

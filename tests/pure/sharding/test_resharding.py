@@ -9,7 +9,7 @@ from torch.func import vjp
 import puremoe as pm
 from puremoe import P
 from puremoe.kernels.runtime.communication import Channel
-from tests.matrix import check
+from tests.matrix import check, each_transform
 from tests.ranks import on
 
 
@@ -39,11 +39,11 @@ def check_pairs(mesh, x, pairs):
     for source, target in pairs:
 
         def both_ways(x, g, source=source, target=target):
-            y, pullback = vjp(lambda x: pm.reshard(x, source, target), x[0])
-            return y[None], pullback(g[0])[0][None]
+            y, pullback = vjp(lambda x: pm.reshard(x, source, target), x)
+            return y[None], pullback(g)[0][None]
 
         xs, gs = ([torch.stack(list(blocks(t, mesh, s))) for s in (source, target)] for t in (x, g))
-        actual = pm.shard_map(both_ways, mesh, in_specs=ranks, out_specs=ranks)(xs[0], gs[1])
+        actual = pm.shard_map(both_ways, mesh, in_specs=(source, target), out_specs=ranks)(x, g)
         assert torch.equal(actual[0], xs[1]), (source, target)
         assert torch.equal(actual[1], gs[0]), (source, target)
 
@@ -82,8 +82,7 @@ def test_axes_that_no_spec_names_may_vary():
     assert torch.equal(moved(x), x)
 
 
-@pytest.mark.transforms
-@pytest.mark.parametrize("transform", ["vmap_of_grad", "second_order", "compile"])
+@each_transform
 @pytest.mark.covers("Mesh: `reshard`")
 def test_under_transforms(transform):
     source, target = P("a"), P("b", "a")

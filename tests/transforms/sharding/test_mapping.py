@@ -132,13 +132,13 @@ def test_real_ranks_may_differ_by_rounding_or_skip_the_comparison(world):
 
 
 @on("gloo", "nccl")
-def test_a_missing_pvary_raises_when_real_ranks_are_differentiated_from_outside(world):
-    def loss(w, x):
-        return pm.psum((w * x).sum(), "dp")
+def test_a_gradient_that_differs_between_real_ranks_raises_when_taken_from_outside(world):
+    def loss(w):
+        return (w - w.detach()).sum() * world.rank  # Its value is the same on all.
 
-    mapped = pm.shard_map(loss, world.mesh(dp=2, tp=2), in_specs=(P(), P("dp")), out_specs=P())
+    mapped = pm.shard_map(loss, world.mesh(dp=2, tp=2), in_specs=P(), out_specs=P())
     with pytest.raises(ValueError, match="the gradient of w is declared replicated"):
-        grad(mapped)(*torch.randn(3).to(world.device).split([1, 2]))
+        grad(mapped)(torch.randn(3).to(world.device))
 
 
 @on("simulated", "gloo")

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 import puremoe as pm
 from puremoe import P
+from tests.matrix import compiled
 from tests.ranks import on, pool
 
 SPECS = {"cut": P("a"), "twice": P("b", "a"), "copied": P()}
@@ -73,3 +74,35 @@ def save_shards(world, folder):
 
 def test_shards_are_not_saved_as_whole(tmp_path):
     pool("gloo", 4).run(save_shards, tmp_path)
+
+
+@pytest.mark.parametrize("how", ["grad", "backward"])
+@on("simulated", "gloo")
+def test_gradients_taken_outside_are_shards_too(world, how):
+    mesh, whole = world.mesh(a=2, b=2), draw()
+
+    def loss(x):
+        squares = {name: leaf.square().sum() for name, leaf in x.items()}
+        return (
+            pm.psum(squares["cut"], "a") + pm.psum(squares["twice"], ("a", "b")) + squares["copied"]
+        )
+
+    f = pm.shard_map(loss, mesh, in_specs=(SPECS,), out_specs=P(), local=True)
+    shards = pm.to_local(whole, mesh, SPECS)
+    if how == "grad":
+        grads = torch.func.grad(f)(shards)
+    else:
+        f(tree_map(torch.Tensor.requires_grad_, shards)).backward()
+        grads = tree_map(lambda x: x.grad, shards)
+    assert_close(pm.global_norm(grads), 2 * torch.cat([*whole.values()]).detach().norm())
+
+
+@pytest.mark.slow
+@on("gloo")
+def test_compiled_code_tells_shards_from_whole_values(world):
+    mesh, whole, norm = world.mesh(a=2, b=2), draw()["cut"], compiled(pm.global_norm)
+    shard = pm.to_local(whole, mesh, P("a"))
+    assert_close(norm(shard), whole.norm())
+    assert_close(norm(whole[:2].clone()), whole[:2].norm())
+    double = pm.shard_map(lambda x: 2 * x, mesh, in_specs=P("a"), out_specs=P("a"), local=True)
+    assert_close(pm.global_norm(compiled(double)(shard)), 2 * whole.norm())

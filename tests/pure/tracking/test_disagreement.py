@@ -1,0 +1,107 @@
+"""Real ranks that differ where they must not raise together, under default settings."""
+
+import pytest
+import torch
+from torch.func import grad
+
+import puremoe as pm
+from puremoe import P
+from tests.matrix import compiled
+from tests.ranks import on
+
+WRAPS = {"eager": lambda f: f, "compiled": compiled}
+each_wrap = pytest.mark.parametrize("wrap", WRAPS)
+
+
+def mapped(world, f, in_specs, out_specs, **options):
+    mesh = world.mesh(a=2, b=2)
+    return pm.shard_map(f, mesh, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+@each_wrap
+@on("gloo", "nccl")
+def test_collectives_that_differ(world, wrap):
+    def ones(*shape, dtype=torch.float32):
+        return torch.ones(shape, dtype=dtype, device=world.device)
+
+    def run(f, x):
+        g = mapped(world, lambda x: f(x, ("a", "b")), P(("a", "b")), P(), local=True)
+        return WRAPS[wrap](g)(x)
+
+    is_odd = world.rank == 2
+    for usual, odd, message in [
+        (ones(2, 3), ones(3, 2), r"rank 0 has a sum of .* \[2, 3\] .* rank 2 .* \[3, 2\]"),
+        (ones(6), ones(4), r"\[6\] .* rank 2 .* \[4\]"),
+        (ones(2), ones(2, dtype=torch.int32), r"float32 .* rank 2 .* torch\.int32"),
+        ([ones(2, 3), ones(1)], [ones(3, 2), ones(1)], r"\[2, 3\], \[1\], but .* \[3, 2\], \[1\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(pm.psum, odd if is_odd else usual)
+    with pytest.raises(ValueError, match=r"rank 0 has a sum .* rank 2 has a gather"):
+        run(pm.pmax if is_odd else pm.psum, ones(2))
+    assert run(pm.psum, ones(2)).tolist() == [4, 4]
+
+
+@on("gloo", "nccl")
+def test_backward_passes_that_differ(world):
+    def loss(ws, x):
+        if world.rank == 2:
+            return pm.psum(ws[0] @ x, ("a", "b"))
+        return pm.psum(ws[1] @ x, ("a", "b"))
+
+    w, x = torch.ones(2, device=world.device), torch.ones(8, device=world.device)
+    with pytest.raises(
+        ValueError, match=r"gradient of an operand at test_disagreement.py:\d+, but"
+    ):
+        mapped(world, grad(loss), (P(), P(("a", "b"))), P())([w, w.clone()], x)
+
+
+@each_wrap
+@on("gloo", "nccl")
+def test_arguments_that_differ(world, wrap):
+    mine = torch.randn(4, 4, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
+
+    def total(x):
+        return pm.psum(x.sum(), ("a", "b"))
+
+    for spec, local in (P(("a", "b")), False), (P("a"), True):
+        for x in mine, mine.bfloat16(), (9 * mine).long():
+            with pytest.raises(ValueError, match=r"(x|args\[0\]) must be the same on all ranks"):
+                WRAPS[wrap](mapped(world, total, spec, P(), local=local))(x)
+
+
+@each_wrap
+@on("gloo", "nccl")
+def test_what_only_seems_replicated(world, wrap):
+    rank = world.rank // 2
+
+    def loss(w, x):
+        return pm.psum((w * (1.0 + rank)) @ x, "a")
+
+    w, x = torch.ones(2, device=world.device), torch.ones(4, device=world.device)
+    f = mapped(world, grad(loss, (0, 1)), (P(), P("a")), P("a"), check_replicated=False)
+    with pytest.raises(ValueError, match='seems replicated along mesh axis "a", but the ranks'):
+        WRAPS[wrap](f)(w, x)
+
+
+@on("gloo")
+def test_a_norm_of_shards_that_no_mesh_knows_of(world):
+    mine = torch.tensor([3.0 + world.rank // 2])
+
+    def run(**options):
+        return mapped(world, lambda: pm.global_norm(mine, **options)[None], (), P("a"))()
+
+    with pytest.raises(ValueError, match="a norm seems replicated"):
+        run()
+    assert run(specs=P("a")).tolist() == [5, 5]
+
+
+@on("gloo")
+def test_code_that_only_one_rank_runs_is_no_disagreement(world):
+    def loss(w, x):
+        if world.rank == 0:
+            assert w @ x == 2 and pm.global_norm(w) > 0
+        return pm.psum(w @ x, "a")
+
+    actual = mapped(world, grad(loss), (P(), P("a")), P())(torch.ones(2), torch.ones(4))
+    assert actual.tolist() == [2, 2]

@@ -1,0 +1,461 @@
+"""With no `pvary`, `specs` or `axis` to remember, a mesh gives one device's numbers, or raises."""
+
+import math
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.func import grad, jvp, vjp, vmap
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
+
+import puremoe as pm
+from puremoe import P
+from puremoe.kernels.runtime.communication import Channel
+from tests import matrix
+from tests.matrix import autograd, autograd_hvp, compiled, like, through_backward
+from tests.ranks import on
+
+BOTH = (0, 1)
+MLP = {"gain": P(), "up": P(None, "tp"), "down": P("tp")}
+SPECS = MLP, P("dp")
+
+
+def draw(world, *shape):
+    return torch.randn(shape, dtype=torch.float64).to(world.device)
+
+
+def mlp_inputs(world):
+    shapes = {"gain": (3,), "up": (3, 4), "down": (4, 3)}
+    return {name: draw(world, *shape) for name, shape in shapes.items()}, draw(world, 4, 3)
+
+
+def two_mlps(total, wrap=lambda f: f):
+    """`gain` meets both replicated and varying values."""
+    block = wrap(lambda p, x: total((x @ p["up"]).tanh() @ p["down"], "tp"))
+    return lambda p, x: total((block(p, block(p, x * p["gain"])) * p["gain"]).sin().sum(), "dp")
+
+
+one_device, parallel = two_mlps(lambda x, axis: x), two_mlps(pm.psum)
+
+
+def mapped(world, f, in_specs, out_specs, **options):
+    mesh = world.mesh(dp=(world.size or 4) // 2, tp=2)
+    return pm.shard_map(f, mesh, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+def dot(a, b):
+    """Of two trees that are laid out as `SPECS`."""
+    (p, x), (q, y) = a, b
+    cut = sum((p[name] * q[name]).sum() for name in ("up", "down"))
+    return pm.psum(cut, "tp") + p["gain"] @ q["gain"] + pm.psum((x * y).sum(), "dp")
+
+
+FIRST = {
+    "grad": grad(parallel, BOTH),
+    "value_and_grad": lambda *xs: pm.value_and_grad(parallel, argnums=BOTH)(*xs)[1],
+    "remat": grad(two_mlps(pm.psum, pm.remat), BOTH),
+    "remat of remat": grad(pm.remat(two_mlps(pm.psum, pm.remat)), BOTH),
+    "vmap": lambda p, x: tree_map(
+        lambda g: g[1], vmap(grad(parallel, BOTH), (None, 0))(p, torch.stack([2 * x, x]))
+    ),
+    "accumulate": grad(
+        lambda p, x: 2 * pm.accumulate(parallel, microbatches=2, in_dims=(None, 0))(p, x), BOTH
+    ),
+    "vjp": lambda *xs: vjp(parallel, *xs)[1](one(xs)),
+}
+SECOND = {
+    "jvp of grad": lambda xs, u: jvp(grad(parallel, BOTH), xs, u)[1],
+    "grad of jvp": lambda xs, u: grad(lambda *xs: jvp(parallel, xs, u)[1], BOTH)(*xs),
+    "grad of grad": lambda xs, u: grad(lambda *xs: dot(FIRST["grad"](*xs), u), BOTH)(*xs),
+    "through remat": lambda xs, u: grad(lambda *xs: dot(FIRST["remat"](*xs), u), BOTH)(*xs),
+}
+
+
+def one(xs):
+    return torch.ones((), dtype=xs[1].dtype, device=xs[1].device)
+
+
+@pytest.mark.transforms
+@on()
+def test_two_tensor_parallel_mlps_need_no_pvary(world):
+    args = mlp_inputs(world)
+    for name, f in FIRST.items():
+        actual = mapped(world, f, SPECS, SPECS)(*args)
+        assert_close(actual, autograd(one_device, *args), msg=lambda m, name=name: f"{name}: {m}")
+    u = like(args, 1)
+    for name, f in SECOND.items():
+        actual = mapped(world, f, (SPECS, SPECS), (*SPECS,))(args, u)
+        expected = autograd_hvp(one_device, args, u)
+        assert_close(actual, expected, msg=lambda m, name=name: f"{name}: {m}")
+
+
+@matrix.each_transform
+@pytest.mark.covers("Mesh: tensor and data parallelism with no `pvary`, simulated and real")
+@on("simulated", "gloo")
+def test_under_a_transform_from_outside(world, transform):
+    matrix.check(transform, mapped(world, parallel, SPECS, P()), one_device, *mlp_inputs(world))
+
+
+@pytest.mark.transforms
+@on("gloo", "nccl")
+def test_backward_inside(world):
+    args = mlp_inputs(world)
+    recomputed = two_mlps(pm.psum, lambda f: partial(checkpoint, f, use_reentrant=False))
+    for loss in parallel, two_mlps(pm.psum, pm.remat), *[recomputed] * (world.kind == "gloo"):
+
+        def clipped(*args, loss=loss):
+            return pm.clip_by_global_norm(through_backward(loss, *args), 0.1)[0]
+
+        expected = pm.clip_by_global_norm(autograd(one_device, *args), 0.1)[0]
+        assert_close(mapped(world, clipped, SPECS, SPECS)(*args), expected)
+
+
+def clipped_step(loss):
+    sgd = pm.sgd(0.5, max_grad_norm=0.1)
+    return lambda p, x: sgd.step(p, grad(loss)(p, x), sgd.init(p))[0]
+
+
+@pytest.mark.slow
+@pytest.mark.transforms
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@on("simulated", "gloo", "nccl", ranks=2)
+def test_a_compiled_step(world, backend):
+    args, step = mlp_inputs(world), clipped_step(parallel)
+    f = compiled(mapped(world, step, SPECS, MLP), backend)
+    for _ in range(2):
+        assert_close(f(*args), clipped_step(one_device)(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.transforms
+@on("gloo")
+def test_compiled_code_inside_a_mesh(world):
+    args = mlp_inputs(world)
+    step = mapped(world, compiled(clipped_step(parallel)), SPECS, MLP)
+    assert_close(step(*args), clipped_step(one_device)(*args))
+
+    # One compiled function serves operands that vary in other ways, and losses of both kinds.
+    product = compiled(lambda x, w: (x @ w).tanh())
+    loss = two_mlps(pm.psum, lambda _: lambda p, x: pm.psum(product(x, p["up"]) @ p["down"], "tp"))
+    actual = mapped(world, partial(through_backward, loss), SPECS, SPECS)(*args)
+    assert_close(actual, autograd(one_device, *args))
+
+    def habit(w, x):
+        return pm.pmean(through_backward(lambda w, x: product(x, w).mean(), w, x)[0], "dp")
+
+    w, x = args[0]["up"], args[1]
+    expected = autograd(lambda w: (x @ w).tanh().mean(), w)[0]
+    assert_close(mapped(world, habit, (P(), P("dp")), P())(w, x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.transforms
+@on("gloo", ranks=2)
+def test_compiled_remat_and_graph_breaks(world):
+    args = mlp_inputs(world)
+    loss = compiled(mapped(world, two_mlps(pm.psum, pm.remat), SPECS, P()))
+    assert_close(through_backward(loss, *args), autograd(one_device, *args))
+
+    def total(x, axis):
+        torch._dynamo.graph_break()
+        return pm.psum(x, axis)
+
+    torch.compiler.reset()
+    loss = torch.compile(mapped(world, two_mlps(total), SPECS, P()), backend="aot_eager")
+    for _ in range(2):
+        assert_close(through_backward(loss, *args), autograd(one_device, *args))
+
+
+def local_loss(w, x):
+    return (x @ w.exp()).square().mean()
+
+
+@pytest.mark.parametrize("wrap", ["plain", "remat", "compiled"])
+@on()
+def test_the_gradient_of_a_local_loss_stays_each_ranks_own(world, wrap):
+    w, x = draw(world, 3), draw(world, 4, 3)
+    gradient = grad(pm.remat(local_loss) if wrap == "remat" else local_loss)
+
+    def habit(w, x):
+        g = gradient(w, x)
+        return pm.pmean(g, "dp"), g[None], pm.global_norm(g)[None]
+
+    f = mapped(world, habit, (P(), P("dp")), (P(), P("dp"), P("dp")))
+    shares = torch.stack([grad(local_loss)(w, part) for part in x.chunk(2)])
+    expected = grad(local_loss)(w, x), shares, shares.norm(dim=1)
+    assert_close((compiled(f) if wrap == "compiled" else f)(w, x), expected)
+
+
+@on("simulated", "gloo")
+def test_what_could_count_once_or_on_every_rank_raises(world):
+    def mean_loss(w, x):
+        return pm.pmean(local_loss(w, x), "dp")
+
+    def through_shares(w, x):
+        return mean_loss(w - pm.pmean(grad(local_loss)(w, x), "dp"), x)
+
+    for f, message in [
+        (lambda w, x: pm.psum(2 * grad(mean_loss)(w, x), "dp"), "a gradient that already covers"),
+        (lambda w, x: pm.pmean(grad(mean_loss)(w, x), "dp"), "Leave the pmean out"),
+        (lambda w, x: pm.psum(pm.global_norm(x) ** 2, "dp"), "a norm, a loss or a count that"),
+        (grad(lambda w, x: mean_loss(w, x) + local_loss(w, x)), 'varies along mesh axis "dp", but'),
+        (grad(through_shares), "no pvary could be inserted"),
+        (grad(local_loss), "declared replicated"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mapped(world, f, (P(), P("dp")), P())(draw(world, 3), draw(world, 4, 3))
+
+
+@on("gloo", ranks=2)
+def test_replicas_do_not_drift_in_16_bits(world):
+    w, x = torch.ones(1).bfloat16(), torch.tensor([[0.3], [1.25]]).bfloat16()
+
+    def step(total, **options):
+        def sgd(w, x):
+            return w - 0.1 * grad(lambda w: total((x @ w).sum()))(w)
+
+        layout = {"in_specs": (P(), P("dp")), "out_specs": P()}
+        return pm.shard_map(sgd, world.mesh(dp=2), **layout, **options)(w, x)
+
+    assert step(partial(pm.psum, axis="dp")).item() == 0.84375
+    for check in True, False:
+        with pytest.raises(ValueError, match="declared replicated"):
+            step(lambda x: x, check_replicated=check)
+
+
+ODD = {
+    "a second pvary": lambda w, x, vary: vary(vary(w)) * x,
+    "an index": lambda w, x, vary: w[x.argmax(-1)] * x[:, 0],
+    "a list": lambda w, x, vary: torch.cat([w.expand(len(x), 3), x]).square(),
+    "a keyword": lambda w, x, vary: torch.add(x, other=w).square(),
+    "in place": lambda w, x, vary: w.exp().repeat(len(x), 1).mul_(x),
+    "a view in place": lambda w, x, vary: (y := w.repeat(len(x), 1), y[:, :2].add_(x[:, :2]))[0],
+    "setitem": lambda w, x, vary: (y := x.new_zeros(x.shape), y.__setitem__(..., w), y * x)[2],
+    "foreach": lambda w, x, vary: sum(torch._foreach_mul([w, x], [w, w])),
+    "only a dtype": lambda w, x, vary: w.type_as(x).expand_as(x) * x,
+    "broadcast": lambda w, x, vary: torch.mul(*torch.broadcast_tensors(w, x)),
+    "a tangent": lambda w, x, vary: jvp(torch.sin, (x,), (w.expand(x.shape),))[1],
+    "a primal": lambda w, x, vary: jvp(torch.sin, (w.repeat(len(x), 1),), (x,))[1],
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+@on("simulated", "gloo")
+def test_however_a_replicated_value_meets_a_varying_one(world, name):
+    if not world.real and ("in place" in name or name == "foreach"):
+        pytest.skip("vmap cannot do this")
+    w, x, f = draw(world, 3), draw(world, 4, 3), ODD[name]
+
+    def loss(w, x):
+        return pm.psum(f(w, x, partial(pm.pvary, axis="dp")).sin().sum(), "dp")
+
+    expected = autograd(lambda w, x: f(w, x, lambda w: w).sin().sum(), w, x)
+    specs = P(), P("dp")
+    assert_close(mapped(world, grad(loss, BOTH), specs, specs)(w, x), expected)
+
+
+@on("simulated", "gloo")
+def test_collectives_take_either_kind_of_value(world):
+    w = draw(world, 4)
+    for f, truth in [
+        (lambda w: pm.psum(w, "dp").sin().sum(), lambda w: (2 * w).sin().sum()),
+        (lambda w: pm.unshard(w, "dp", dim=0).sin().sum(), lambda w: 2 * w.sin().sum()),
+        (lambda w: pm.psum(pm.shard(pm.pvary(w, "dp"), "dp", dim=0).sin().sum(), "dp"), sum_sin),
+        (lambda w: pm.psum(w.view(2, 2)[pm.axis_index("dp")].sin().sum(), "dp"), sum_sin),
+    ][: 3 + world.real]:  # vmap cannot index by a scalar that varies.
+        assert_close(mapped(world, grad(f), P(), P())(w), grad(truth)(w))
+    for local in False, True:
+        copies = mapped(world, lambda w: w, P(), P("dp"), local=local)
+        assert_close(grad(lambda w, f=copies: sum_sin(f(w)))(w), 2 * w.cos())
+
+
+def sum_sin(x):
+    return x.sin().sum()
+
+
+class Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, w):
+        return x @ w
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        return g @ w.T, x.T @ g
+
+
+@on("simulated", "gloo")
+def test_a_function_of_the_users_is_right_or_raises(world):
+    w, x, specs = draw(world, 3, 2), draw(world, 4, 3), (P(), P("dp"))
+    expected = autograd(lambda w, x: sum_sin(x @ w), w, x)
+
+    def loss(w, x, f=Product.apply):
+        return pm.psum(sum_sin(f(x, w)), "dp")
+
+    assert_close(mapped(world, grad(loss, BOTH), specs, specs)(w, x), expected)
+    if not world.real:
+        return
+
+    def reentrant(x, w):
+        return checkpoint(lambda x: x @ (1 * w), x, use_reentrant=True)
+
+    for f in Product.apply, reentrant:
+        with pytest.raises(ValueError, match="pass that tensor through pvary first"):
+            mapped(world, partial(through_backward, partial(loss, f=f)), specs, specs)(w, x)
+    with pytest.raises(ValueError, match="pass that tensor through pvary first"):
+        through_backward(mapped(world, loss, specs, P()), w, x)
+
+    def lifted(w, x):
+        return through_backward(lambda w, x: loss(pm.pvary(w, "dp"), x), w, x)
+
+    def habit(w, x):
+        dw, dx = through_backward(lambda w, x: sum_sin(Product.apply(x, w)), w, x)
+        return pm.psum(dw, "dp"), dx
+
+    for f in lifted, habit:
+        assert_close(mapped(world, f, specs, specs)(w, x), expected)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "compiled"])
+@on("simulated", "gloo")
+def test_packing_invents_no_cotangent(world, wrap):
+    def summed(x):
+        return pm.psum({"loss": x.square().sum(), "rms": (0 * x).sum().sqrt()}, "dp")["loss"]
+
+    def copied(x):
+        w = pm.pmean(x, "dp")
+        return pm.psum(pm.pvary({"w": w.square(), "rms": (0 * w).sqrt()}, "dp")["w"].sum(), "dp")
+
+    for loss in summed, copied:
+        f = mapped(world, grad(loss), P("dp"), P("dp"))
+        assert (compiled(f) if wrap == "compiled" else f)(torch.ones(2)).tolist() == [2, 2]
+
+
+@on("gloo")
+def test_a_packed_leaf_that_only_some_ranks_use_gets_its_gradient(world):
+    def loss(ws):
+        return pm.psum(pm.pvary(ws, "dp")[world.rank // 2].sum(), "dp")
+
+    grads = mapped(world, grad(loss), P(), P())([torch.ones(1) for _ in range(3)])
+    assert torch.cat(grads).tolist() == [1, 1, 0]
+
+
+@on()
+def test_norms_clipping_and_skipping_need_no_specs(world):
+    g = torch.tensor([3.0, 4.0], device=world.device)
+    sgd = pm.sgd(1.0, max_grad_norm=1.0, skip_nonfinite=True)
+    clipped = mapped(world, lambda g: pm.clip_by_global_norm(g, 1.0), P("tp"), (P("tp"), P()))(g)
+    assert_close(clipped, (g / 5, g.norm()))
+    for donate in False, True:
+
+        def step(p, g, donate=donate):
+            return sgd.step(p.clone(), g, sgd.init(p), donate=donate)[0]
+
+        f = mapped(world, step, P("tp"), P("tp"))
+        assert_close(f(0 * g, g), -g / 5)
+        assert_close(f(g, g.where(g < 4, math.inf)), g)
+
+    # Every rank has all of it, so there is nothing to add up.
+    gathered = mapped(
+        world, lambda g: pm.global_norm(pm.all_gather(g, "tp", dim=0))[None], P("tp"), P("tp")
+    )
+    assert gathered(g).tolist() == [5, 5]
+
+
+@on("simulated", "gloo")
+def test_specs_that_contradict_what_is_known_raise(world):
+    g, sgd = {"w": torch.tensor([3.0, 4.0])}, pm.sgd(1.0)
+    for f in pm.global_norm, lambda g, specs: sgd.step(g, g, sgd.init(g), specs=specs):
+        for actual, given, fact in (P("tp"), P(), "cut"), (P(), P("tp"), "replicated"):
+            with pytest.raises(ValueError, match=f'"w"\\] the spec .* {fact} along mesh axis "tp"'):
+                mapped(world, partial(f, specs=given), actual, P())(g)
+
+
+@on("simulated", "gloo")
+def test_per_example_clipping_sees_whole_examples(world):
+    w, x = torch.ones(2), torch.tensor([[3.0, 4.0], [0.0, 0.5]])
+    for loss in torch.dot, lambda w, x: pm.psum(w @ x, "tp"):
+
+        def clip(w, x, loss=loss):
+            summed, norms = pm.clipped_grad_sum(loss, w, x, max_norm=1.0)
+            return pm.psum(summed, "dp"), norms
+
+        actual = mapped(world, clip, (P("tp"), P("dp", "tp")), (P("tp"), P("dp")))(w, x)
+        assert_close(actual, (torch.tensor([0.6, 1.3]), torch.tensor([5.0, 0.5])))
+
+    def mixed(w, x):
+        return pm.per_example_grad_norms(lambda w, x: pm.all_gather(w, "dp", dim=0) @ x, w, x)
+
+    with pytest.raises(ValueError, match="would mix their examples' gradients"):
+        mapped(world, mixed, P("dp"), P("dp"))(w, x)
+
+
+@on("simulated", "gloo")
+def test_a_routing_knows_its_axis(world):
+    config = pm.MoEConfig(4, 4, 4, pm.TopK(2))
+    params, x = pm.init_moe(pm.key(0), config, dtype=torch.float64), draw(world, 16, 4)
+    layout = pm.Parallel("tp", data="dp")
+    specs = pm.moe_specs(config, layout), P(layout.axes)
+
+    def measures(params, x, axis=None, over=None):
+        if axis:  # One pvary too many.
+            params = {**params, "router": pm.pvary(params["router"], axis.axes)}
+        routing = pm.remat(lambda *xs: pm.moe(*xs, config, axis=axis)[1])(params, x)
+        loss = pm.balance_loss(routing, axis=over) + pm.z_loss(routing)
+        return loss, (pm.routing_stats(routing), pm.update_bias(torch.zeros(4), routing))
+
+    def run(**options):
+        f = grad(partial(measures, axis=layout, **options), has_aux=True)
+        return mapped(world, f, specs, (specs[0], P()))(params, x)
+
+    for over in None, layout:
+        assert_close(run(over=over), grad(measures, has_aux=True)(params, x))
+    with pytest.raises(ValueError, match='the routing is spread along "dp" too'):
+        run(over="tp")
+
+    def elsewhere(params, x):
+        return pm.balance_loss(pm.route(params, x, config, axis="tp"), axis=("tp", "dp"))
+
+    with pytest.raises(ValueError, match='the same on all ranks of "dp"'):
+        mapped(world, elsewhere, (specs[0], P("tp")), P())(params, x)
+
+
+@on("simulated", "gloo")
+def test_a_sharded_optimizer_knows_shares_from_complete_gradients(world):
+    mesh, w, x, sgd = world.mesh(dp=2, tp=2), draw(world, 4), draw(world, 4, 4), pm.sgd(0.1)
+
+    def step(is_share, **options):
+        sharded = pm.shard_optimizer(sgd, w, mesh, P(), axis="dp", **options)
+
+        def f(w, x):
+            given = pm.pvary(w, "dp") if is_share else w
+            g = grad(lambda w: pm.pmean(local_loss(w, x), "dp"))(given)
+            return sharded.step(w, g, sharded.init(w))[0]
+
+        return mapped(world, f, (P(), P("dp")), P())(w, x)
+
+    for is_share, right, wrong in (True, "dp", ()), (False, (), "dp"):
+        for options in {}, {"sum_over": right}:
+            assert_close(step(is_share, **options), w - 0.1 * grad(local_loss)(w, x))
+        with pytest.raises(ValueError, match="which sum_over contradicts"):
+            step(is_share, sum_over=wrong)
+
+
+@on("gloo")
+def test_a_value_that_is_used_twice_has_its_gradient_summed_once(world):
+    def loss(w, x):
+        return pm.psum((x @ w).sum() + (x.sin() * w).sum(), "dp")
+
+    f = mapped(world, grad(loss, BOTH), (P(), P("dp")), (P(), P("dp")))
+    with mock.patch.object(Channel, "sum", autospec=True, side_effect=Channel.sum) as total:
+        f(draw(world, 3), draw(world, 4, 3))
+    assert [call.args[1].shape for call in total.call_args_list] == [(), (3,)]
