@@ -592,4 +592,5 @@ def guard_input(node: Any, holds: Callable[[Any], bool], what: str) -> None:
 
 def wrap_backend(compilation: Any, wrapper: Callable[..., Any]) -> None:
     """Have the finished graph go to ``wrapper(backend, graph, inputs)``."""
-    compilation.compiler_fn = partial(wrapper, compilation.compiler_fn)
+    backend = compilation.compiler_fn
+    compilation.compiler_fn = wraps(backend, updated=())(partial(wrapper, backend))

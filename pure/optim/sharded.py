@@ -21,7 +21,7 @@ from puremoe.pure.optim.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
 from puremoe.pure.sharding.process import ProcessMesh
-from puremoe.pure.sharding.specs import P, check_spec, leaf_specs
+from puremoe.pure.sharding.specs import P, check_spec, leaf_names, leaf_specs
 from puremoe.pure.tree import Tree
 
 _WHO = "shard_optimizer"
@@ -92,7 +92,7 @@ def _shape(x: Any) -> tuple[int, ...]:
 def _whole_stand_in(p: Tensor, spec: P, mesh: Mesh) -> Tensor:
     shape = list(p.shape)
     for dim, axes in enumerate(spec.dims if isinstance(mesh, ProcessMesh) else ()):
-        shape[dim] *= math.prod(mesh.shape[axis] for axis in axes)
+        shape[dim] *= math.prod([mesh.shape[axis] for axis in axes])
     return p.new_empty(shape, device="meta")
 
 
@@ -128,7 +128,7 @@ def shard_optimizer(
     if not set(summed) <= set(axes):
         raise ValueError(f"{_WHO}: sum_over is {summed}, but must be among the axes {axes}")
     leaves, structure = tree.flatten(params)
-    own, names = leaf_specs(_WHO, specs, params, "params"), tree.paths(params, "params")
+    own, names = leaf_specs(_WHO, specs, params, "params"), leaf_names(params, "params")
     cuts = [_cut(*row, mesh, axes) for row in zip(names, leaves, own, strict=True)]
     finer = tree.unflatten(structure, map(_finer, own, cuts))
     # Stand-ins show which parts the state has, and check the dtypes, without its memory.
@@ -223,7 +223,7 @@ def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _C
     # Dimensions that are not yet cut go first: their length is the same on any mesh.
     for dim in sorted(range(x.ndim), key=lambda dim: bool(dims[dim])):
         along = free if isinstance(mesh, ProcessMesh) else dims[dim] + free
-        if dim not in spec.parts and x.shape[dim] % math.prod(mesh.shape[a] for a in along) == 0:
+        if dim not in spec.parts and x.shape[dim] % math.prod([mesh.shape[a] for a in along]) == 0:
             return _Cut(free, dim)
     return _Cut(free, None)
 

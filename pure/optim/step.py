@@ -69,12 +69,14 @@ def _on_a_mesh(
             check_leaf(call.recipe, leaves, i)
     cuts = cuts_of(f"{call.recipe.name}.step", "params", call.params, specs, grads, params)
     call = call._replace(cuts=cuts)
-    if not (donate and call.recipe.rule.moments) or is_transformed() or _is_traced():
-        return _take(call, leaves, donate)
-    stepped = tracking.untracked(_take, call, leaves, donate)  # It writes by address.
-    shared = [x for x in (*call[3:5], *tree.leaves(call.recipe)) if isinstance(x, Tensor)]
-    sources = [[g, *shared] for g in grads]
-    tracking.inherit(params, sources)
+    if donate and call.recipe.rule.moments and not (is_transformed() or _is_traced()):
+        stepped = tracking.untracked(_take, call, leaves, donate)  # It writes by address.
+        scalars = tree.leaves((call.recipe, call.loss_scale, call.grad_norm))
+        shared = [x for x in scalars if isinstance(x, Tensor) and not x.ndim]
+        tracking.inherit(params, [[g, *shared] for g in grads])
+    else:
+        stepped = _take(call, leaves, donate)
+    tracking.remove(tree.leaves(stepped[0]), tracking.SUMMED | tracking.POOLED)
     return stepped
 
 

@@ -25,6 +25,7 @@ from puremoe.pure.tracking.rules import (
     after_lift,
     joined,
     mark_gradient,
+    mark_written,
     rule_for,
     tensors_in,
 )
@@ -172,8 +173,9 @@ def _write(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     if (missing := mark & ~own & scope.bits) and may_get_gradient(target):
         traced.lift_in_place(target, scope.select(missing), _label())
         mark |= after_lift(scope, own, missing)
-    marks.store_written(target, mark)
-    return f(target, *rest, **kwargs)
+    out = f(target, *rest, **kwargs)
+    mark_written(scope, target, mark)
+    return out
 
 
 def _each(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from puremoe.pure.tracking.marks import (
     HISTORY,
     IDENTITY,
     LIFTED,
+    POOLED,
     RELIFTED,
     SENT,
     SHARE,
@@ -50,7 +51,7 @@ def _rules(rule: Rule, names: str) -> dict[str, Rule]:
 
 _IN_PLACE = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _BY_NAME = {
-    **_rules(Rule.WRITE, "setitem __setitem__"),
+    **_rules(Rule.WRITE, "setitem __setitem__ _set_tensor_requires_grad"),
     **{f"{x}i{name}{x}": Rule.WRITE for name in _IN_PLACE.split() for x in ("", "__")},
     **_rules(Rule.MEET, "and_ or_ not_ is_"),
     **_rules(Rule.FIRST, "to type_as view_as expand_as reshape_as resize_as_"),
@@ -90,6 +91,13 @@ def joined(given: Iterable[int]) -> int:
 def after_lift(scope: Scope, mark: int, lines: int) -> int:
     """The mark of a recorded value, once it has been lifted along ``lines``."""
     return mark | lines * (VARIES | LIFTED) | (lines & scope.where(mark, SENT)) * RELIFTED
+
+
+def mark_written(scope: Scope, x: Tensor, mark: int) -> None:
+    """After a write to ``x``. A parameter is no gradient, even if one went into it."""
+    marks.store_written(x, mark)
+    if x.requires_grad and x.is_leaf:
+        marks.store_view(x, marks.stored(x) & ~(scope.bits * (SUMMED | POOLED)))
 
 
 class Backward:

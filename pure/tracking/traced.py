@@ -26,6 +26,7 @@ from puremoe.pure.tracking.rules import (
     after_lift,
     follow_gradient,
     joined,
+    mark_written,
     rule_for,
     tensors_in,
 )
@@ -191,7 +192,7 @@ class _Trace:
                 self._insert(node, lift_in_place, target, missing)
                 mark |= after_lift(self.scope, own, missing)
             for x in self.read(target):
-                marks.store_written(x, mark)
+                mark_written(self.scope, x, mark)
         self.lifts.clear()
 
     def _each(self, node: Node, results: list[Tensor], *, writes: bool) -> None:

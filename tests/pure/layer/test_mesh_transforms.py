@@ -20,8 +20,6 @@ from tests.ranks import on
 
 CONFIG = pm.MoEConfig(dim=4, hidden=4, num_experts=4, router=pm.TopK(2))
 LAYOUT = Parallel("ep", chunks=2)
-EAGER = [name for name in matrix.TRANSFORMS if "compile" not in name]
-CORE = "backward", "jvp", "jacrev", "vmap_of_grad", "second_order"
 each_exchange = pytest.mark.parametrize("slots", [None, 2], ids=["ragged", "even"])
 
 

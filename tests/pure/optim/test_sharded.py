@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import puremoe as pm
 from puremoe import P
 from tests.helpers import randn
-from tests.matrix import autograd, check, dot, like
+from tests.matrix import autograd, check, dot, each_transform, like
 from tests.ranks import on
 
 SHAPES = {
@@ -124,26 +124,27 @@ def test_steps_are_those_of_one_device_and_all_ranks_skip_together(world, way):
     assert state.count == 3 and state.grad_norm == clipped(steps[-1], 2.0)[1].float()
 
 
-@pytest.mark.transforms
-@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap_of_grad", "second_order"])
+@each_transform
 @pytest.mark.covers("Optimizer: `shard_optimizer`")
 @on("gloo")
 def test_a_sharded_step_is_differentiable_in_its_rate_and_gradients(world, transform):
-    mesh, params = world.mesh(dp=2, ep=2), draw(world)
-    held = pm.to_local(params, mesh, SPECS)
+    names = ["experts", "odd"] if "compile" in transform else SHAPES  # Each leaf is slow to trace.
+    mesh, specs = world.mesh(dp=2, ep=2), {name: SPECS[name] for name in names}
+    params = {name: x for name, x in draw(world).items() if name in names}
+    held = pm.to_local(params, mesh, specs)
 
     def local(rate, grads, params):
         sgd = pm.sgd(rate, momentum=0.5, max_grad_norm=2.0)
-        init, step, _ = pm.shard_optimizer(sgd, held, mesh, SPECS, axis="dp", sum_over=())
+        init, step, _ = pm.shard_optimizer(sgd, held, mesh, specs, axis="dp")
         return step(params, grads, init(params))[0]
 
     def flat(params):
-        return torch.cat([params[name].flatten() for name in SHAPES])
+        return torch.cat([params[name].flatten() for name in names])
 
     def whole(rate, grads):
         return flat(params) - rate * flat(clipped(grads, 2.0)[0])
 
-    mapped = pm.shard_map(local, mesh, in_specs=(P(), SPECS, SPECS), out_specs=SPECS)
+    mapped = pm.shard_map(local, mesh, in_specs=(P(), specs, specs), out_specs=specs)
     check(transform, lambda *a: flat(mapped(*a, params)), whole, randn().abs(), like(params, 1))
 
 

@@ -257,7 +257,7 @@ def messages(world, f, *args, spec=None):
     local(*args)  # The first call compares its arguments.
     with mock.patch.object(Channel, "_talk", autospec=True, side_effect=Channel._talk) as call:
         local(*args)
-    return call.call_count
+    return sum(each.args[1] != "text" for each in call.call_args_list)  # Those carry no tensor.
 
 
 @on("gloo", "nccl")

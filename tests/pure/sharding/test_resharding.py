@@ -92,7 +92,7 @@ def test_under_transforms(transform):
         in_specs=(source, target),
         out_specs=target,
     )
-    check(transform, f, torch.mul, *torch.randn(2, 4, 4).double())
+    check(transform, f, torch.mul, torch.randn(4, 4).double(), torch.randn(4, 4).double())
 
 
 def test_plans_against_the_bytes_that_ranks_lack():

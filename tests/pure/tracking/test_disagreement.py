@@ -1,13 +1,19 @@
 """Real ranks that differ where they must not raise together, under default settings."""
 
+import socket
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 from torch.func import grad
 
 import puremoe as pm
 from puremoe import P
+from puremoe.kernels.runtime import communication
+from puremoe.kernels.runtime.process_groups import channel
 from tests.matrix import compiled
-from tests.ranks import on
+from tests.ranks import PATIENCE, on
 
 WRAPS = {"eager": lambda f: f, "compiled": compiled}
 each_wrap = pytest.mark.parametrize("wrap", WRAPS)
@@ -105,3 +111,35 @@ def test_code_that_only_one_rank_runs_is_no_disagreement(world):
 
     actual = mapped(world, grad(loss), (P(), P("a")), P())(torch.ones(2), torch.ones(4))
     assert actual.tolist() == [2, 2]
+
+
+@on("gloo")
+def test_hosts_that_share_no_files_talk_by_gloo(world):
+    """Rank 2 is on another machine, for all that the others can tell."""
+    connect = mock.patch.object(socket.socket, "connect", side_effect=FileNotFoundError)
+    for is_apart in False, True:
+        with pm.process_mesh(a=4, timeout=PATIENCE) as mesh:
+            with connect if is_apart and world.rank == 2 else nullcontext():
+                assert mesh.texts(str(world.rank)) == ["0", "1", "2", "3"]
+            assert len(channel(mesh.key("a", 0)).hosts._peers) == (0 if is_apart else 3)
+            texts = mesh.texts("é\0" * 400 * world.rank)  # Some need a second message.
+            assert texts == ["é\0" * 400 * rank for rank in range(4)]
+            with pytest.raises(ValueError, match="disagree"):
+                mesh.run(lambda: pm.psum(torch.ones(1 + world.rank), "a"), None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint16, torch.complex64])
+@on("gloo")
+def test_a_few_numbers_travel_in_the_hosts_message(world, dtype):
+    x = torch.arange(24).view(4, 3, 2).to(dtype)
+
+    def f(x):
+        return pm.psum(x[0].T, ("b", "a")), pm.unshard(x, ("b", "a"), dim=0)
+
+    with (
+        mock.patch.object(communication, "CARRIED_BYTES", 768),
+        mock.patch.object(communication.Channel, "_call", side_effect=AssertionError),
+    ):
+        total, joined = mapped(world, f, P(("b", "a")), P())(x)
+    assert total.tolist() == torch.arange(24).view(4, 3, 2).sum(0).T.tolist()
+    assert joined.tolist() == x.tolist()

@@ -459,3 +459,58 @@ def test_a_value_that_is_used_twice_has_its_gradient_summed_once(world):
     with mock.patch.object(Channel, "sum", autospec=True, side_effect=Channel.sum) as total:
         f(draw(world, 3), draw(world, 4, 3))
     assert [call.args[1].shape for call in total.call_args_list] == [(), (3,)]
+
+
+@pytest.mark.parametrize("update", ["step", "by hand", "torch", "foreach"])
+@on("simulated", "gloo")
+def test_several_steps_in_one_call(world, update):
+    if update in ("torch", "foreach") and not world.real:
+        pytest.skip("there is no .backward() on a simulated mesh")
+
+    def train(loss, p, x):
+        if update in ("torch", "foreach"):
+            p = tree_map(lambda w: torch.nn.Parameter(w.clone()), p)
+            optimizer = torch.optim.Adam(p.values(), 0.1, foreach=update == "foreach")
+        for _ in range(3):
+            if update == "step":
+                p = clipped_step(loss)(p, x)
+            elif update == "by hand":
+                p = {name: p[name] - 0.1 * g for name, g in grad(loss)(p, x).items()}
+            else:
+                optimizer.zero_grad()
+                loss(p, x).backward()
+                optimizer.step()
+        return tree_map(torch.detach, p)
+
+    def over_all_axes(p, x):
+        return pm.pmean(parallel(p, x), ("dp", "tp"))
+
+    args = mlp_inputs(world)
+    actual = mapped(world, partial(train, over_all_axes), SPECS, MLP)(*args)
+    assert_close(actual, train(one_device, *args))
+
+
+@on("gloo")
+def test_small_parameters_gradients_travel_together(world):
+    def loss(ws, x):
+        return pm.psum((x * ws[0] + ws[1]).square().sum(), "dp") + ws[0].square().sum()
+
+    ws, x = [draw(world, 3), draw(world, 3), draw(world, 2)], draw(world, 4, 3)
+    f = mapped(world, grad(loss), (P(), P("dp")), P())
+    with mock.patch.object(Channel, "sum", autospec=True, side_effect=Channel.sum) as total:
+        actual = f(ws, x)
+    assert [call.args[1].shape for call in total.call_args_list] == [(), (6,)]
+    truth = grad(lambda ws: (x * ws[0] + ws[1]).square().sum() + ws[0].square().sum())
+    assert_close(actual, truth(ws))
+
+
+@on("simulated", "gloo")
+def test_a_donated_step_clips_a_share_by_its_own_norm(world):
+    def step(w, x):
+        sgd, own = pm.sgd(1.0, max_grad_norm=0.01), pm.pvary(w, "dp")
+        return sgd.step(own, grad(local_loss)(own, x), sgd.init(own), donate=True)[0][None]
+
+    w, x = draw(world, 3), draw(world, 4, 3)
+    shares = torch.stack([grad(local_loss)(w, part) for part in x.chunk(2)])
+    expected = w - 0.01 * shares / shares.norm(dim=1, keepdim=True)
+    assert_close(mapped(world, step, (P(), P("dp")), P("dp"))(w, x), expected)

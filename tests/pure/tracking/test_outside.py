@@ -1,6 +1,8 @@
 """Outside `shard_map`, one rank's shards are not taken for whole values."""
 
 import math
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch.utils._pytree import tree_map
 
 import puremoe as pm
 from puremoe import P
+from puremoe.kernels.runtime import graphs
+from puremoe.pure.sharding.mesh import call_within, frames
 from tests.matrix import compiled
 from tests.ranks import on, pool
 
@@ -76,8 +80,8 @@ def test_shards_are_not_saved_as_whole(tmp_path):
     pool("gloo", 4).run(save_shards, tmp_path)
 
 
-@pytest.mark.parametrize("how", ["grad", "backward"])
-@on("simulated", "gloo")
+@pytest.mark.parametrize("how", ["grad", "backward", "compiled"])
+@on("gloo")
 def test_gradients_taken_outside_are_shards_too(world, how):
     mesh, whole = world.mesh(a=2, b=2), draw()
 
@@ -92,6 +96,7 @@ def test_gradients_taken_outside_are_shards_too(world, how):
     if how == "grad":
         grads = torch.func.grad(f)(shards)
     else:
+        f = compiled(f) if how == "compiled" else f
         f(tree_map(torch.Tensor.requires_grad_, shards)).backward()
         grads = tree_map(lambda x: x.grad, shards)
     assert_close(pm.global_norm(grads), 2 * torch.cat([*whole.values()]).detach().norm())
@@ -106,3 +111,40 @@ def test_compiled_code_tells_shards_from_whole_values(world):
     assert_close(norm(whole[:2].clone()), whole[:2].norm())
     double = pm.shard_map(lambda x: 2 * x, mesh, in_specs=P("a"), out_specs=P("a"), local=True)
     assert_close(pm.global_norm(compiled(double)(shard)), 2 * whole.norm())
+
+
+@on("gloo")
+def test_the_rest_of_a_shards_buffer_is_not_taken_for_one(world):
+    cut, other = torch.ones(8).split(4)
+    pm.shard_map(torch.sin, world.mesh(a=2, b=2), in_specs=P("a"), out_specs=P("a"), local=True)(
+        cut
+    )
+    assert_close(torch.stack([*map(pm.global_norm, (cut, other))]), torch.tensor([8, 4]).sqrt())
+
+
+@on("gloo", "nccl", ranks=2)
+def test_a_graph_keeps_what_is_known_of_its_arguments_and_results(world):
+    mesh, whole = world.mesh(a=2), torch.tensor([3.0, 4.0], device=world.device)
+    clip = pm.cuda_graph(lambda x: pm.clip_by_global_norm(x, 1.0)[0])
+
+    def inside(x, copy):
+        return pm.global_norm(clip(x)), clip(x), clip(copy)
+
+    def imitate(device, f, inputs):
+        def run():
+            for output, value in zip(outputs, call_within(frames(), f, inputs), strict=True):
+                output.copy_(value)
+
+        outputs = [torch.empty(y.shape) for y in f(inputs)]
+        return run, outputs
+
+    on_cpu = mock.patch.multiple(
+        graphs, capture=imitate, can_capture=lambda _: True, warm_up=lambda _, f: f()
+    )
+    f = pm.shard_map(inside, mesh, in_specs=(P("a"), P()), out_specs=(P(), P("a"), P()))
+    with on_cpu if whole.is_cpu else nullcontext():
+        for _ in range(2):
+            assert_close(f(whole, whole[:1]), (whole.new_ones(()), whole / 5, whole.new_ones(1)))
+        double = pm.shard_map(lambda x: 2 * x, mesh, in_specs=P("a"), out_specs=P("a"), local=True)
+        double, shard = pm.cuda_graph(double), pm.to_local(whole, mesh, P("a"))
+        assert [pm.global_norm(double(shard)).item() for _ in range(2)] == [10, 10]

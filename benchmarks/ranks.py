@@ -1,0 +1,94 @@
+"""``puremoe train`` on two real ranks, beside another checkout of puremoe.
+
+    python -m benchmarks.ranks ../other-checkout [--device cuda] [--turns 40]
+
+Each checkout has its own two processes, and the pairs take turns of a few steps. A figure is the
+median step. On a GPU the ranks share one card, and talk by NCCL.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+_STEPS = 3  # In a turn.
+
+# It runs in either checkout, so it uses only what every version has.
+_RANK = """
+import sys, time
+import torch, torch.distributed as dist
+import puremoe as pm
+from puremoe.cli import SIZES
+from puremoe.lm import train
+from puremoe.lm.model import Model, init
+
+store, rank, device, dp, steps = sys.argv[1], int(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:])
+backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+dist.init_process_group(backend, store=dist.FileStore(store, 2), rank=rank, world_size=2)
+size = {name: values[device == "cuda"] for name, values in SIZES.items()}
+recipe = train.Recipe(100, size.pop("batch"), size.pop("context"), 1e-3)
+key = pm.key(0, device=device)
+model, mesh = Model(**size, axis=train.LAYOUT), pm.process_mesh(dp=dp, ep=2 // dp)
+adam = pm.adamw(pm.cosine_schedule(1e-3, total_steps=100), b2=0.95, max_grad_norm=1.0)
+run, _, step, *_ = train._spread(model, recipe, adam, mesh, *init(key, model))
+windows = (256 * pm.uniform(key, (recipe.batch, recipe.context + 1))).long()
+for _ in sys.stdin:
+    times = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        float(step(*run, windows, key)[3][0])
+        times.append(time.perf_counter() - start)
+    print("seconds", *times, flush=True)
+"""
+
+
+def start(checkout: Path, store: Path, device: str, dp: int) -> list[subprocess.Popen[str]]:
+    def one(rank: int) -> subprocess.Popen[str]:
+        path = os.pathsep.join([str(checkout.resolve()), os.environ.get("PYTHONPATH", "")])
+        env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "LOCAL_RANK": "0"}
+        # NCCL refuses two ranks on one GPU, unless it takes them for ranks on different hosts.
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_HOSTID": f"h{rank}"}
+        command = [sys.executable, "-c", _RANK, *map(str, (store, rank, device, dp, _STEPS))]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, cwd=checkout, env=env, stdin=pipe, stdout=pipe, text=True)
+
+    return [one(0), one(1)]
+
+
+def turn(ranks: list[subprocess.Popen[str]]) -> list[float]:
+    """The slower rank's seconds for each step."""
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    lines = [next(x for x in rank.stdout or () if x.startswith("seconds")) for rank in ranks]
+    return [*map(max, *[map(float, line.split()[1:]) for line in lines])]
+
+
+def compare(checkouts: list[Path], device: str, dp: int, turns: int) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        pairs = [start(x, Path(folder, str(i)), device, dp) for i, x in enumerate(checkouts)]
+        for rank in [rank for pair in pairs for rank in pair]:
+            running.enter_context(rank)
+            running.callback(rank.kill)
+        rounds = [[*map(turn, pairs)] for _ in range(1 + turns)][1:]
+    return [1e3 * statistics.median(sum(column, [])) for column in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("others", nargs="+", type=Path)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--turns", type=int, default=40)
+    args = parser.parse_args()
+    checkouts = [Path(__file__).parents[1], *args.others]
+    for dp in 1, 2:
+        ours, *others = compare(checkouts, args.device, dp, args.turns)
+        beside = ", ".join(f"{ms:.1f} ({ours / ms:.3f})" for ms in others)
+        print(f"dp={dp}, ep={2 // dp}: {ours:.1f} ms; the others' ms (and our ratio): {beside}")
+
+
+if __name__ == "__main__":
+    main()
