@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 _STEPS = 3  # In a turn.
@@ -74,7 +75,7 @@ def compare(checkouts: list[Path], device: str, dp: int, turns: int) -> list[flo
             running.enter_context(rank)
             running.callback(rank.kill)
         rounds = [[*map(turn, pairs)] for _ in range(1 + turns)][1:]
-    return [1e3 * statistics.median(sum(column, [])) for column in zip(*rounds, strict=True)]
+    return [1e3 * statistics.median(chain(*column)) for column in zip(*rounds, strict=True)]
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from puremoe.kernels.runtime.agreement import Agreement
 from puremoe.kernels.runtime.hosts import Hosts
 
 if dist.is_available():  # Newer torch has renamed these two, and warns about the old names.
@@ -71,6 +72,7 @@ class Channel:
     ) -> None:
         self.group, self.hosts, self.name = group, hosts, name
         self.timeout, self.check, self.blocking = options
+        self.agreement = Agreement(name, self._among_hosts)
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
         self.group_rank = [dist.get_group_rank(group, rank) for rank in ranks]
         self.position = sorted(range(self.size), key=self.group_rank.__getitem__)
@@ -159,11 +161,11 @@ class Channel:
 
     def numbers(self, mine: int) -> list[int]:
         """Every rank's integer."""
-        return [*map(int, self._talk("number", b"%d" % mine))]
+        return [*map(int, self.agreement.tell("number", b"%d" % mine))]
 
     def texts(self, mine: str) -> list[str]:
         """Every rank's text."""
-        return [text.decode() for text in self._talk("text", mine.encode())]
+        return [text.decode() for text in self.agreement.tell("text", mine.encode())]
 
     def expect_equal(self, x: Tensor, label: str) -> None:
         """For an argument of ``shard_map``."""
@@ -228,32 +230,22 @@ class Channel:
         return x if self.in_order else torch.stack([x[i] for i in order])
 
     def _agree(self, action: str, label: str, x: Tensor, shape: Sequence[int | str]) -> None:
-        """Backends abort, hang or deliver garbage when ranks send different things."""
-        self._talk(_described(action, label, x, shape))
+        self.agreement.expect(_described(action, label, x, shape))
 
     def _carried(self, action: str, label: str, x: Tensor) -> Tensor | None:
         """``_agree``; and every rank's ``x`` if that is so small that the message had room."""
         if not x.is_cpu or not 0 < x.nbytes <= CARRIED_BYTES:
             self._agree(action, label, x, x.shape)
             return None
-        rows = self._talk(_described(action, label, x, x.shape), _bytes(x).numpy().tobytes())
+        rows = self.agreement.tell(
+            _described(action, label, x, x.shape), _bytes(x).numpy().tobytes()
+        )
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8)
         return joined.view(x.dtype).view(self.size, *x.shape).clone()
 
-    def _talk(self, what: str, mine: bytes = b"") -> list[bytes]:
-        """Every rank's bytes, once all are known to be doing ``what``.
-
-        Every call starts with such a message, so ranks that have fallen out of step notice.
-        """
-        rows = self._explained(self.hosts.gather, b"%s\0%s" % (what.encode(), mine))
-        told = [rows[rank].partition(b"\0") for rank in self.group_rank]
-        for index, (other, _, _) in enumerate(told):
-            if other != told[0][0]:
-                raise ValueError(
-                    f"the ranks of mesh axis {self.name} disagree: rank 0 has a "
-                    f"{told[0][0].decode()}, but rank {index} has a {other.decode()}"
-                )
-        return [data for _, _, data in told]
+    def _among_hosts(self, mine: bytes) -> list[bytes]:
+        rows = self._explained(self.hosts.gather, mine)
+        return [rows[rank] for rank in self.group_rank]
 
     def _expect_replicated(self, x: Tensor, label: str) -> None:
         if self.check and (values := self.disagreement(x, label)):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tree
-from puremoe.pure.checks import refuse_dtensor
+from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.sharding.mesh import Axis, axis_names
 from puremoe.pure.tree import Tree
 
@@ -97,21 +97,30 @@ def leaf_specs(who: str, specs: Tree, values: Tree, root: str) -> list[P]:
 
 def check_spec(who: str, name: str, x: object, spec: P, sizes: Mapping[str, int]) -> None:
     """Raise unless ``spec`` can describe the leaf ``x`` on a mesh with these axes."""
-    refuse_dtensor(who, name, x)
+    if problem := spec_problem(x, spec, sizes):
+        raise problem[0](f"{who}: {name} {problem[1]}")
+
+
+def spec_problem(x: object, spec: P, sizes: Mapping[str, int]) -> tuple[type, str] | None:
+    """The kind of error that ``check_spec`` raises, and what it says of the leaf."""
+    if problem := dtensor_problem(x):
+        return TypeError, problem
     for axis in spec.axes:
         if axis not in sizes:
-            raise ValueError(
-                f'{who}: {name} has spec {spec}, but there is no axis "{axis}" in a mesh of {sizes}'
+            return (
+                ValueError,
+                f'has spec {spec}, but there is no axis "{axis}" in a mesh of {sizes}',
             )
         if spec.axes.count(axis) > 1:
-            raise ValueError(f'{who}: {name} has spec {spec}, which uses mesh axis "{axis}" twice')
+            return ValueError, f'has spec {spec}, which uses mesh axis "{axis}" twice'
     if spec.dims and not isinstance(x, Tensor):
-        raise TypeError(f"{who}: {name} has spec {spec}, but is a {type(x).__name__}, not a tensor")
+        return TypeError, f"has spec {spec}, but is a {type(x).__name__}, not a tensor"
     if isinstance(x, Tensor) and len(spec.dims) > x.ndim:
-        raise ValueError(
-            f"{who}: {name} has shape {list(x.shape)}, but its spec {spec} is for at least "
+        return ValueError, (
+            f"has shape {list(x.shape)}, but its spec {spec} is for at least "
             f"{len(spec.dims)} dimensions"
         )
+    return None
 
 
 def indivisible(who: str, name: str, length: int, dim: int, axes: Axis, size: int) -> ValueError:

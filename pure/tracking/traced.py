@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from puremoe.kernels.runtime.agreement import Script
 from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure import internals
 from puremoe.pure.tracking import marks, opaque
@@ -285,6 +286,7 @@ class _Trace:
                     (places[id(x)], *rest) for x, *rest in self.replicated if id(x) in places
                 ],
                 audited=[*self.audited],
+                script=Script() if _is_static(gm) else None,
             )
         with _untracked():
             return partial(marking.run, backend(gm, inputs))
@@ -300,6 +302,7 @@ class _Marking:
         trained: and for their gradients.
         compared: Inputs to compare on the first run, each with a channel's address and a name.
         audited: The keys of the lines to audit on the first run.
+        script: Its collectives, if they cannot change from run to run.
     """
 
     results: list[tuple[int, int]]
@@ -307,6 +310,7 @@ class _Marking:
     trained: list[tuple[int, int]]
     compared: list[Any]
     audited: list[str]
+    script: Script | None
 
     def run(self, graph: Callable[..., Any], *args: Any) -> Any:
         with _untracked():
@@ -314,13 +318,29 @@ class _Marking:
                 channel(address).expect_equal(internals.unwrapped(args[i]).detach(), label)
             for i, mark in self.trained:
                 follow_gradient(args[i], mark)
-            with auditing(self.audited) if self.audited else nullcontext():
+            with (
+                auditing(self.audited) if self.audited else nullcontext(),
+                self.script.running() if self.script else nullcontext(),
+            ):
                 out = graph(*args)
             self.compared, self.audited = [], []
             for tensors, pairs in (out, self.results), (args, self.written):
                 for i, mark in pairs:
                     marks.store_view(tensors[i], mark)
         return out
+
+
+def _is_static(gm: GraphModule) -> bool:
+    """Whether it has no size that may change, and no branch or loop."""
+    for module in [x for x in gm.modules() if isinstance(x, GraphModule)]:
+        for node in module.graph.nodes:
+            values = tensors_in([_value(node)])
+            sizes = [_value(node), *(size for x in values for size in x.shape)]
+            if any(isinstance(size, torch.SymInt) for size in sizes):
+                return False
+            if getattr(node.target, "__name__", "") in ("cond", "while_loop"):
+                return False
+    return True
 
 
 def _untracked() -> Any:

@@ -57,6 +57,7 @@ def check_gradients(
         )
 
         def on_each_rank() -> Tree:
+            placed.mark(whole=True)
             placed.shard()
             return tree.map(group_of(_WHO, tuple(mesh.shape)).stack, f(placed.leaves))
 

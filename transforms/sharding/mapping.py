@@ -57,21 +57,22 @@ def shard_map(
     whole = not (local and isinstance(mesh, ProcessMesh))
     calls: list[None] = []
 
-    def watch_gradient(x: Tensor, axes: tuple[str, ...], name: str) -> Tensor:
-        if not (check_replicated and isinstance(mesh, ProcessMesh) and _may_get_gradient(x)):
+    def watch_gradient(x: Tensor, axes: Axes, name: str) -> Tensor:
+        if not (isinstance(mesh, ProcessMesh) and _may_get_gradient(x)):
             return x
         return mesh.replicated_gradient(x, axes, f"shard_map: the gradient of {name}")
 
-    def on_each_rank(arguments: Placed, is_first: bool) -> Tree:
-        def check_result(x: Tensor, axes: Axes, name: str) -> Tensor:
-            # What is known to vary is compared at least once. It may be equal, as all_gather's is.
-            compare = check_replicated or (is_first and _varies(x, axes))
-            return mesh.replicated(x, axes, f"shard_map: {name}", compare=compare)
+    def check_result(x: Tensor, axes: Axes, name: str) -> Tensor:
+        # What is known to vary is compared at least once. It may be equal, as all_gather's is.
+        compare = check_replicated or _varies(x, axes)
+        return mesh.replicated(x, axes, f"shard_map: {name}", compare=compare)
 
+    def on_each_rank(arguments: Placed, is_first: bool) -> Tree:
         arguments.mark(whole=whole)
         if not whole and not torch.compiler.is_compiling():
             tracking.mark_gradients(arguments.leaves)
-        arguments.on_copies(watch_gradient)
+        if check_replicated:
+            arguments.on_copies(watch_gradient)
         if whole:
             arguments.shard()
         result = Placed("shard_map", mesh, [f(*arguments.trees())], [out_specs], ["result"])
@@ -80,7 +81,8 @@ def shard_map(
             result.unshard()
         else:
             result.lift()
-        result.on_copies(check_result)
+        if check_replicated or is_first:  # On a simulated mesh every call is like the first.
+            result.on_copies(check_result)
         result.mark(whole=whole)
         return result.trees()[0]
 
@@ -107,8 +109,8 @@ def to_local(x: Tree, mesh: Mesh, specs: Tree) -> Tree:
     """
     placed = Placed("to_local", mesh, [x], [specs], ["x"])
     if isinstance(mesh, ProcessMesh):
-        mesh.run(placed.shard, None)
-        mesh.run(placed.mark, None)
+        for step in partial(placed.mark, whole=True), placed.shard, placed.mark:
+            mesh.run(step, None)
     return placed.trees()[0]
 
 

@@ -11,7 +11,15 @@ from torch import Tensor
 from puremoe.pure import tracking, tree
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
-from puremoe.pure.sharding.specs import P, check_spec, indivisible, leaf_names, leaf_specs, regroup
+from puremoe.pure.sharding.specs import (
+    P,
+    check_spec,
+    indivisible,
+    leaf_names,
+    leaf_specs,
+    regroup,
+    spec_problem,
+)
 from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 
@@ -36,13 +44,22 @@ class Placed:
         require_mesh(who, mesh)
         self.who, self.mesh = who, mesh
         self.leaves, self.structure = tree.flatten(tuple(trees))
-        self.names: list[str] = []
+        self.roots = roots
+        self._names: list[str] = []
         self.specs: list[P] = []
         for values, prefix, root in zip(trees, specs, roots, strict=True):
-            self.names += leaf_names(values, root)
             self.specs += leaf_specs(who, prefix, values, root)
-        for name, x, spec in zip(self.names, self.leaves, self.specs, strict=True):
-            check_spec(who, name, x, spec, mesh.shape)
+        for i, (x, spec) in enumerate(zip(self.leaves, self.specs, strict=True)):
+            if spec_problem(x, spec, mesh.shape):
+                check_spec(who, self.names[i], x, spec, mesh.shape)
+
+    @property
+    def names(self) -> list[str]:
+        """They are slow to make, and a training step has no use for them."""
+        if not self._names:
+            pairs = zip(self.trees(), self.roots, strict=True)
+            self._names = [name for values, root in pairs for name in leaf_names(values, root)]
+        return self._names
 
     def trees(self) -> tuple[Tree, ...]:
         return tree.unflatten(self.structure, self.leaves)
@@ -103,7 +120,6 @@ class Placed:
 
     def shard(self) -> None:
         self.check_divisible()
-        self.mark(whole=True)
         for i, spec in enumerate(self.specs):
             for dim, parts in spec.parts.items():
                 self.leaves[i] = regroup(self.leaves[i], dim, parts, self.pieces(spec.dims[dim]))

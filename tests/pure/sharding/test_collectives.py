@@ -8,7 +8,7 @@ import torch
 from torch.func import grad, vjp, vmap
 
 import puremoe as pm
-from puremoe.kernels.runtime.communication import Channel
+from puremoe.kernels.runtime.agreement import Agreement
 from puremoe.pure import tree
 from tests.ranks import on
 from tests.recordings import cases
@@ -255,7 +255,7 @@ def messages(world, f, *args, spec=None):
     """How many times this rank communicates while it runs `f`."""
     local = pm.shard_map(f, world.mesh(**SQUARE), in_specs=spec, out_specs=None, local=True)
     local(*args)  # The first call compares its arguments.
-    with mock.patch.object(Channel, "_talk", autospec=True, side_effect=Channel._talk) as call:
+    with mock.patch.object(Agreement, "tell", autospec=True, side_effect=Agreement.tell) as call:
         local(*args)
     return sum(each.args[1] != "text" for each in call.call_args_list)  # Those carry no tensor.
 

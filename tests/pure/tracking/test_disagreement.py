@@ -11,6 +11,7 @@ from torch.func import grad
 import puremoe as pm
 from puremoe import P
 from puremoe.kernels.runtime import communication
+from puremoe.kernels.runtime.agreement import Agreement
 from puremoe.kernels.runtime.process_groups import channel
 from tests.matrix import compiled
 from tests.ranks import PATIENCE, on
@@ -143,3 +144,19 @@ def test_a_few_numbers_travel_in_the_hosts_message(world, dtype):
         total, joined = mapped(world, f, P(("b", "a")), P())(x)
     assert total.tolist() == torch.arange(24).view(4, 3, 2).sum(0).T.tolist()
     assert joined.tolist() == x.tolist()
+
+
+@on("gloo", ranks=2)
+def test_a_compiled_graph_agrees_once_a_run_and_still_notices_another(world):
+    def f(x, y):
+        return pm.psum(x, "a"), pm.psum(y, "a")
+
+    options = {"in_specs": P("a"), "out_specs": P(), "local": True, "check_replicated": False}
+    g = torch.compile(pm.shard_map(f, world.mesh(a=2), **options), backend="eager", dynamic=False)
+    for size in 8, 9:
+        g(torch.ones(8), torch.ones(size))
+    with mock.patch.object(Agreement, "tell", autospec=True, side_effect=Agreement.tell) as tell:
+        assert [y.tolist() for y in g(torch.ones(8), torch.ones(8))] == [[2] * 8] * 2
+    assert tell.call_count == 1
+    with pytest.raises(ValueError, match=r"\[8\] .* rank 1 .* \[9\]"):
+        g(torch.ones(8), torch.ones(8 + world.rank))
