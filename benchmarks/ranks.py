@@ -35,7 +35,8 @@ recipe = train.Recipe(100, size.pop("batch"), size.pop("context"), 1e-3)
 key = pm.key(0, device=device)
 model, mesh = Model(**size, axis=train.LAYOUT), pm.process_mesh(dp=dp, ep=2 // dp)
 adam = pm.adamw(pm.cosine_schedule(1e-3, total_steps=100), b2=0.95, max_grad_norm=1.0)
-run, _, step, *_ = train._spread(model, recipe, adam, mesh, *init(key, model))
+run, *rest = train._spread(model, recipe, adam, mesh, *init(key, model))
+step = next(filter(callable, rest))
 windows = (256 * pm.uniform(key, (recipe.batch, recipe.context + 1))).long()
 for _ in sys.stdin:
     times = []

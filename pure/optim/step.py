@@ -24,6 +24,7 @@ from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding.collectives import vary
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.sharding.process import mesh_of_shards
+from puremoe.pure.sharding.specs import known_spec, remember_spec
 from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
 
@@ -53,11 +54,23 @@ def step(
     call = _Call(recipe, params, state, loss_scale, grad_norm, [])
     _check(call)
     leaves = line_up(recipe, params, grads, state)
+    if mesh := mesh_of_shards(f"{recipe.name}.step", leaves.columns[0] + leaves.columns[1]):
+        stepped = mesh.run(lambda: _on_a_mesh(call, leaves, donate, specs), None)
+        if not (is_transformed() or _is_traced()):
+            _lay_out(line_up(recipe, stepped[0], grads, stepped[1]), leaves.columns[1])
+        return stepped
     if frames() or specs is not None:
         return _on_a_mesh(call, leaves, donate, specs)
-    if mesh := mesh_of_shards(f"{recipe.name}.step", leaves.columns[0] + leaves.columns[1]):
-        return mesh.run(lambda: _on_a_mesh(call, leaves, donate, specs), None)
     return _take(call, leaves, donate)
+
+
+def _lay_out(stepped: Leaves, params: list[Tensor]) -> None:
+    """Outside ``shard_map`` no spec says how the results lie, and ``save`` has to know."""
+    for column in stepped.columns[1:]:
+        for entry, p in zip(column, params, strict=False):
+            for x in [x for x in tree.leaves(entry) if x.shape == p.shape]:
+                tracking.inherit([x], [[p]])
+                remember_spec(x, known_spec(p))
 
 
 def _on_a_mesh(

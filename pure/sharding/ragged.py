@@ -150,8 +150,7 @@ def _check_table(reports: Tensor) -> Tensor:
 
 def _agree(report: Tensor, address: str) -> tuple[Tensor, Tensor]:
     ranks = channel(address)
-    # On gloo an all-to-all of copies takes less time than an all-gather.
-    reports = ranks.exchange(report.expand(ranks.size, *report.shape), f"counts in {_WHO}")
+    reports = ranks.gather(report, f"counts in {_WHO}")
     table = _check_table(reports.movedim(0, -2))
     return table, table[..., ranks.index].clone(memory_format=torch.contiguous_format)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from puremoe.pure import tree
+from puremoe.pure import internals, tree
 from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.sharding.mesh import Axis, axis_names
 from puremoe.pure.tree import Tree
@@ -129,3 +129,18 @@ def indivisible(who: str, name: str, length: int, dim: int, axes: Axis, size: in
     return ValueError(
         f"{who}: {name} has {length} {what}, which mesh axis {axis} of size {size} does not divide"
     )
+
+
+def remember_spec(x: Tensor, spec: P | None) -> None:
+    """Marks tell along which axes a shard is cut. ``save`` also has to know in which dimensions."""
+    if spec is not None and internals.has_values(x):
+        vars(internals.memory_of(x)).setdefault("_puremoe_specs", {})[_geometry(x)] = spec
+
+
+def known_spec(x: Tensor) -> P | None:
+    known = getattr(internals.memory_of(x), "_puremoe_specs", None)
+    return known.get(_geometry(x)) if known else None
+
+
+def _geometry(x: Tensor) -> tuple[object, ...]:
+    return x.storage_offset(), x.shape, x.stride()

@@ -35,7 +35,7 @@ def load(
             with different values.
         mesh: If it is a process mesh, all its ranks make the call, and ``like`` and the result are
             what this process holds.
-        specs: How the result is laid out on the mesh. By default it is replicated.
+        specs: How the result is laid out on the mesh. By default, as ``like`` is known to be.
     """
     folder, share = Path(path), Share("load", mesh, specs)
     default = share.ranks.device if share.ranks else torch.device("cpu")

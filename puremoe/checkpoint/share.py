@@ -18,7 +18,7 @@ from puremoe.pure import internals, tracking, tree
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.process import ProcessMesh, mesh_of_shards
 from puremoe.pure.sharding.simulated import simulated_mesh
-from puremoe.pure.sharding.specs import P, leaf_specs
+from puremoe.pure.sharding.specs import P, known_spec, leaf_specs
 from puremoe.pure.tree import Tree
 from puremoe.transforms.sharding.placed import Placed
 
@@ -80,6 +80,8 @@ class Share:
 
     def leaves(self, values: Tree, root: str) -> list[Leaf]:
         mesh = simulated_mesh(alone=1) if self.mesh is None else self.mesh
+        if self.specs is None and self.ranks:
+            self.specs = self._known_specs(values)
         placed = Placed(self.who, mesh, [values], [self.specs], [root])
         names = tree.paths(values, "")
         if len(set(names)) < len(names):
@@ -89,19 +91,25 @@ class Share:
         return [self._leaf(root, *row) for row in rows]
 
     def refuse_undeclared_shards(self, values: Tree) -> None:
-        """One rank's shard would be stored as if it were the whole value."""
+        """One rank's shard would be stored as if it were the whole value, or another part."""
         leaves, specs = tree.leaves(values), leaf_specs(self.who, self.specs, values, "tree")
         for i, (x, spec) in enumerate(zip(leaves, specs, strict=True)):
             if (mesh := mesh_of_shards(self.who, [x])) is None:
                 continue
-            (axes,) = mesh.run(partial(tracking.cuts, [x]), None)
-            if not (
-                self.ranks and (set(axes) <= set(spec.axes) or self.ranks is not mesh) and spec.axes
-            ):
+            (axes,), known = mesh.run(partial(tracking.cuts, [x]), None), known_spec(x)
+            fits = set(axes) <= set(spec.axes) and known in (None, spec)
+            if not (fits if self.ranks is mesh else self.ranks and spec.axes):
                 raise ValueError(
-                    f"{self.who}: {tree.paths(values, 'tree')[i]} is one rank's shard along "
-                    f"{axes} of {mesh}. Pass mesh=... and its specs=..., or to_whole."
+                    f"{self.who}: {tree.paths(values, 'tree')[i]} is one rank's shard, under "
+                    f"{known or axes} on {mesh}. Pass mesh=... and its specs=..., or to_whole."
                 )
+
+    def _known_specs(self, values: Tree) -> Tree:
+        def one(x: Any) -> P:
+            is_ours = mesh_of_shards(self.who, [x]) is self.ranks
+            return (known_spec(x) if is_ours else None) or P()
+
+        return tree.map(one, values)
 
     def mark(self, values: Tree) -> None:
         if self.ranks:

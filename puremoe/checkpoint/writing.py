@@ -37,7 +37,7 @@ def save(
         tree: Tensors, arrays, and values such as numbers, strings and dtypes. On a mesh, what this
             process holds of them (see ``to_local``).
         mesh: If it is a process mesh, all its ranks make the call and each writes its own shards.
-        specs: How ``tree`` is laid out on the mesh. By default it is replicated.
+        specs: How ``tree`` is laid out on the mesh. By default, as its shards are known to be.
         check_replicated: Refuse a leaf whose copies differ, since only the first is written.
     """
     folder, share = Path(path), Share("save", mesh, specs)

@@ -128,20 +128,19 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     )
     optimizer = pm.adamw(schedule, b2=0.95, max_grad_norm=1.0)
     if mesh is None:
-        run, layout = (params, optimizer.init(params), memory), None
+        run = params, optimizer.init(params), memory
         step = pm.cuda_graph(make_step(model, recipe, optimizer), donate=(0, 1))
         probe = partial(_probe, model=model)
     else:
         spread = replace(model, axis=LAYOUT)
-        run, layout, step, probe = _spread(spread, recipe, optimizer, mesh, params, memory)
+        run, step, probe = _spread(spread, recipe, optimizer, mesh, params, memory)
     del params  # On a mesh, these were the whole values.
 
     first, last = 0, recipe.last
-    where = {"mesh": mesh, "specs": None if mesh is None else {"model": None, "run": layout}}
     # Shapes alone would not tell these apart.
     kind = f"--router {model.router} --heads {model.heads} --top-k {model.top_k}"
     if recipe.checkpoint and (recipe.checkpoint / "manifest.json").exists():
-        saved = pm.load(recipe.checkpoint, like={"model": kind, "run": run}, **where)
+        saved = pm.load(recipe.checkpoint, like={"model": kind, "run": run}, mesh=mesh)
         if saved["model"] != kind:
             raise ValueError(f"{recipe.checkpoint} was trained with {saved['model']}, not {kind}")
         run = saved.pop("run")
@@ -180,7 +179,7 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
             if not new_bits <= max(_BLIND_BITS, saved_bits + 1):
                 raise DivergedError(i + 1, new_bits)
             saved_bits = new_bits
-            pm.save(recipe.checkpoint, {"model": kind, "run": run}, **where)
+            pm.save(recipe.checkpoint, {"model": kind, "run": run}, mesh=mesh)
     tokens = max(last - timed_from, 0) * recipe.batch * recipe.context
     speed = tokens / (_now(data.device) - start) if tokens else 0.0
     whole = run[0] if mesh is None else pm.to_whole(run[0], mesh, specs(spread))
@@ -207,8 +206,8 @@ def _loads(routings: list[pm.Routing]) -> Tensor:
 
 def _spread(
     model: Model, recipe: Recipe, optimizer: pm.Optimizer, mesh: Any, params: Params, memory: Any
-) -> tuple[Any, Any, Any, Any]:
-    """This rank's ``(params, state, memory)``, their specs, and the step and the probe on them."""
+) -> tuple[Any, Any, Any]:
+    """This rank's ``(params, state, memory)``, and the step and the probe on them."""
     if recipe.batch % (mesh.size * recipe.microbatches):
         raise ValueError(
             f"--batch {recipe.batch} must be a multiple of {mesh.size} ranks times "
@@ -231,7 +230,7 @@ def _spread(
     state = mapped(adam.init, in_specs=(own,), out_specs=adam.state_specs)(params)
     step = mapped(step, in_specs=(*layout, pm.P(), pm.P()), out_specs=(*layout, pm.P()))
     probe = mapped(probe, in_specs=(*layout, pm.P()), out_specs=pm.P())
-    return (params, state, memory), layout, step, probe
+    return (params, state, memory), step, probe
 
 
 @torch.no_grad()

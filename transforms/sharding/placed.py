@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.pure import tracking, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.specs import (
@@ -18,6 +18,7 @@ from puremoe.pure.sharding.specs import (
     leaf_names,
     leaf_specs,
     regroup,
+    remember_spec,
     spec_problem,
 )
 from puremoe.pure.tracking import Axes
@@ -86,6 +87,13 @@ class Placed:
             i = places[at]  # One tensor has two specs.
             self.leaves[i] = self.leaves[i].clone()
             tracking.place([self.leaves[i]], [cut[at]], axes)
+        if not (whole or torch.compiler.is_compiling() or internals.transforms_active()):
+            tracking.untracked(self._remember_specs)
+
+    def _remember_specs(self) -> None:
+        for x, spec in zip(self.leaves, self.specs, strict=True):
+            if spec.axes:
+                remember_spec(x, spec)
 
     def lift(self) -> None:
         """Give each rank its own copy of a replicated leaf whose spec names an axis."""

@@ -37,7 +37,8 @@ def test_steps_on_local_shards_clip_and_skip_as_one(world, donate):
     for grads in history:
         own = tree_map(torch.clone, pm.to_local(grads, mesh, SPECS))  # Only the parameters tell.
         whole, state = adam.step(whole, grads, state)
-        shards, own_state = adam.step(shards, own, own_state, donate=donate)
+        specs = SPECS if world.real and grads is history[2] else None  # They may still be given.
+        shards, own_state = adam.step(shards, own, own_state, donate=donate, specs=specs)
         assert_close(pm.to_whole(shards, mesh, SPECS), whole)
         assert_close((own_state.count, own_state.grad_norm), (state.count, state.grad_norm))
 
@@ -69,14 +70,19 @@ def save_shards(world, folder):
     pm.save(folder, shards, mesh=mesh, specs=SPECS)
     stepped, state = sgd.step(shards, shards, sgd.init(shards))
     loaded = pm.load(folder, like=shards, mesh=mesh, specs=SPECS)
-    for held in shards, stepped, state.mu, loaded, tree_map(torch.nn.Parameter, shards):
-        for options in {}, {"mesh": mesh, "check_replicated": False}:
+    donated = sgd.step(pm.to_local(draw(), mesh, SPECS), shards, sgd.init(shards), donate=True)[1]
+    parameters = tree_map(torch.nn.Parameter, shards)
+    for held in stepped, state.mu, donated.mu, loaded, parameters, shards:
+        for specs in None, P(), {**SPECS, "cut": P(None, "a")}:
+            options = {"mesh": mesh, "specs": specs, "check_replicated": False} if specs else {}
             with pytest.raises(ValueError, match=r'tree\["cut"\] is one rank\'s shard'):
                 pm.save(folder, held, **options)
-    assert_close(pm.load(folder, like=whole), whole)
+        pm.save(folder, held, mesh=mesh)
+        assert_close(pm.load(folder, like=whole), pm.to_whole(held, mesh, SPECS))
+        assert_close(pm.load(folder, like=held, mesh=mesh), held)
 
 
-def test_shards_are_not_saved_as_whole(tmp_path):
+def test_shards_are_saved_as_the_whole_value_or_refused(tmp_path):
     pool("gloo", 4).run(save_shards, tmp_path)
 
 
