@@ -116,7 +116,7 @@ def _layout(tensors: list[Tensor]) -> Hashable:
     """How the tensors vary decides which collectives a function makes."""
     if mesh.frames():
         return tracking.read(tensors)
-    return tracking.shard_keys(tensors) and tracking.read(tensors) if may_have_shards() else ()
+    return tracking.cut_marks(tensors) if may_have_shards() else ()
 
 
 def _check_devices(leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ def step(
     call = _Call(recipe, params, state, loss_scale, grad_norm, [])
     _check(call)
     leaves = line_up(recipe, params, grads, state)
-    if mesh := mesh_of_shards(f"{recipe.name}.step", leaves.columns[0] + leaves.columns[1]):
+    if mesh := mesh_of_shards(f"{recipe.name}.step", *leaves.columns[:2]):
         stepped = mesh.run(lambda: _on_a_mesh(call, leaves, donate, specs), None)
         if not (is_transformed() or _is_traced()):
             _lay_out(line_up(recipe, stepped[0], grads, stepped[1]), leaves.columns[1])

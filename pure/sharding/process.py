@@ -186,11 +186,12 @@ def may_have_shards() -> bool:
     return bool(_open or frames())
 
 
-def mesh_of_shards(caller: str, leaves: Sequence[Any]) -> ProcessMesh | None:
-    """Outside ``shard_map``: the mesh of which any of ``leaves`` is one rank's shard."""
+def mesh_of_shards(caller: str, *columns: Sequence[Any]) -> ProcessMesh | None:
+    """Outside ``shard_map``: the mesh of which any leaf in ``columns`` is one rank's shard."""
     if frames() or not _open:
         return None
-    meshes = [_open[key] for key in tracking.shard_keys(leaves) if key in _open]
+    keys = tracking.shard_keys([x for column in columns for x in column])
+    meshes = [_open[key] for key in keys if key in _open]
     if any(mesh is not meshes[0] for mesh in meshes):
         raise ValueError(
             f"{caller}: the leaves are shards on different meshes; pass one's at a time"

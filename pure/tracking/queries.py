@@ -251,6 +251,13 @@ def read(xs: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 @on_marks
+def cut_marks(xs: Sequence[Tensor]) -> tuple[int, ...]:
+    """Of their marks, only what tells a shard from a whole value outside a mesh."""
+    told = marks.all_bits() * (VARIES | CUT | SHARE)
+    return tuple([marks.stored(x) & told for x in xs])
+
+
+@on_marks
 def write(xs: Sequence[Tensor], found: Sequence[int]) -> None:
     for x, mark in zip(xs, found, strict=True):
         marks.store_view(x, mark)
