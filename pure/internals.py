@@ -574,6 +574,11 @@ def traced_local(name: str) -> tuple[Any, list[Any]]:
     return value(compilation().current_tx.symbolic_locals[name]), nodes
 
 
+def set_traced_local(name: str, constant: Any) -> None:
+    frame, builder = compilation().current_tx, _require("_dynamo.variables.builder")
+    frame.symbolic_locals[name] = builder.SourcelessBuilder.create(frame, constant)
+
+
 def real_input(node: Any) -> Tensor | None:
     """The tensor that a graph's input stands for, on this call."""
     given = node.meta.get("grapharg") if node.op == "placeholder" else None

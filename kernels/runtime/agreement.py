@@ -5,8 +5,10 @@ Backends abort, hang or deliver garbage when ranks send different things.
 
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+
+from puremoe.kernels.runtime.hosts import Hosts
 
 
 class Script:
@@ -40,10 +42,10 @@ _now = _Now()
 
 
 class Agreement:
-    """For the ranks of the mesh axis ``name``. ``gather`` gives each one's bytes, in its order."""
+    """For the mesh axis ``name``, whose ranks have these ``places`` among the ``hosts``."""
 
-    def __init__(self, name: str, gather: Callable[[bytes], list[bytes]]) -> None:
-        self.name, self.gather = name, gather
+    def __init__(self, name: str, hosts: Hosts, places: list[int]) -> None:
+        self.name, self.hosts, self.places = name, hosts, places
 
     def expect(self, what: str) -> None:
         """Raise on every rank unless all are about to do ``what``."""
@@ -57,8 +59,8 @@ class Agreement:
             script.digests[self] = zlib.crc32(what.encode(), script.digests.get(self, 0))
         elif script and self in script.digests and self not in script.begun:
             digest = b"%x" % script.digests[self]
-        rows = self.gather(b"\0".join([what.encode(), digest, mine]))
-        doing, digests, told = zip(*[row.split(b"\0", 2) for row in rows], strict=True)
+        rows = self.hosts.gather(b"\0".join([what.encode(), digest, mine]))
+        doing, digests, told = zip(*[rows[i].split(b"\0", 2) for i in self.places], strict=True)
         for index, other in enumerate(doing):
             if other != doing[0]:
                 raise ValueError(

@@ -72,10 +72,10 @@ class Channel:
     ) -> None:
         self.group, self.hosts, self.name = group, hosts, name
         self.timeout, self.check, self.blocking = options
-        self.agreement = Agreement(name, self._among_hosts)
         self.size, self.index = len(ranks), ranks.index(dist.get_rank())
         self.group_rank = [dist.get_group_rank(group, rank) for rank in ranks]
         self.position = sorted(range(self.size), key=self.group_rank.__getitem__)
+        self.agreement = Agreement(name, hosts, self.group_rank)
         self.in_order = self.group_rank == sorted(self.group_rank)
 
     def copy(self, x: Tensor, label: str) -> Tensor:
@@ -161,11 +161,11 @@ class Channel:
 
     def numbers(self, mine: int) -> list[int]:
         """Every rank's integer."""
-        return [*map(int, self.agreement.tell("number", b"%d" % mine))]
+        return [*map(int, self._tell("number", b"%d" % mine))]
 
     def texts(self, mine: str) -> list[str]:
         """Every rank's text."""
-        return [text.decode() for text in self.agreement.tell("text", mine.encode())]
+        return [text.decode() for text in self._tell("text", mine.encode())]
 
     def expect_equal(self, x: Tensor, label: str) -> None:
         """For an argument of ``shard_map``."""
@@ -230,22 +230,19 @@ class Channel:
         return x if self.in_order else torch.stack([x[i] for i in order])
 
     def _agree(self, action: str, label: str, x: Tensor, shape: Sequence[int | str]) -> None:
-        self.agreement.expect(_described(action, label, x, shape))
+        self._explained(self.agreement.expect, _described(action, label, x, shape))
 
     def _carried(self, action: str, label: str, x: Tensor) -> Tensor | None:
         """``_agree``; and every rank's ``x`` if that is so small that the message had room."""
         if not x.is_cpu or not 0 < x.nbytes <= CARRIED_BYTES:
             self._agree(action, label, x, x.shape)
             return None
-        rows = self.agreement.tell(
-            _described(action, label, x, x.shape), _bytes(x).numpy().tobytes()
-        )
+        rows = self._tell(_described(action, label, x, x.shape), _bytes(x).numpy().tobytes())
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.uint8)
         return joined.view(x.dtype).view(self.size, *x.shape).clone()
 
-    def _among_hosts(self, mine: bytes) -> list[bytes]:
-        rows = self._explained(self.hosts.gather, mine)
-        return [rows[rank] for rank in self.group_rank]
+    def _tell(self, what: str, mine: bytes) -> list[bytes]:
+        return self._explained(self.agreement.tell, what, mine)
 
     def _expect_replicated(self, x: Tensor, label: str) -> None:
         if self.check and (values := self.disagreement(x, label)):

@@ -41,6 +41,10 @@ class Hosts:
         return [row[:n] for row, n in zip(rows, lengths, strict=True)]
 
     def close(self) -> None:
+        self._hang_up()
+        self.group = None  # Compiled code may hold on to this, which must not keep gloo's sockets.
+
+    def _hang_up(self) -> None:
         for peer in self._peers or ():
             peer.close()
 
@@ -81,7 +85,7 @@ class Hosts:
                 peer.sendall(mine)
             rows = [_receive(peer, len(mine)) for peer in peers]
         except OSError as error:
-            self.close()  # A late answer must not pass for that of a later message.
+            self._hang_up()  # A late answer must not pass for that of a later message.
             raise RuntimeError(f"a rank did not answer: {error}") from None
         return [*rows[: self.rank], mine, *rows[self.rank :]]
 

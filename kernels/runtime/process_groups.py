@@ -177,9 +177,9 @@ class Groups:
     def close(self) -> None:
         if _open.pop(self.serial, None) and dist.is_initialized():
             for group, hosts in self._groups.values():
-                hosts.close()
                 dist.destroy_process_group(group)
                 dist.destroy_process_group(hosts.group)
+                hosts.close()
         self._groups.clear()
         self._channels.clear()
 

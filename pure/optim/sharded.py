@@ -183,7 +183,8 @@ def shard_optimizer(
             # The optimizer will check only the shards, which are copies.
             columns = [tree.flatten_up_to(structure, x) for x in (grads, params)]
             whole = Leaves([*columns, [], [], []], structure)
-            apart = check_donation(_WHO, whole, has_memory=have_memory(whole))
+            check = partial(check_donation, _WHO, whole, has_memory=have_memory(whole))
+            apart = tracking.untracked(check)
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)
         shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)
         new_params = move(join, shards, reversed)

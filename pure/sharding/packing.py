@@ -20,6 +20,10 @@ Collective = Callable[[Group, Tensor], Tensor]
 Reshape = Callable[[int, Tensor], Tensor]
 
 
+def _same(i: int, x: Tensor) -> Tensor:
+    return x
+
+
 class Leaves:
     """The tensors that a collective was given, and the group that it sends them in."""
 
@@ -56,8 +60,8 @@ class Leaves:
         collective: Collective,
         gives: int,
         *,
-        before: Reshape | None = None,
-        after: Reshape | None = None,
+        before: Reshape = _same,
+        after: Reshape = _same,
         leading: int = 0,
         small: int = SMALL_BYTES,
     ) -> list[Tensor]:
@@ -72,9 +76,9 @@ class Leaves:
         """
 
         def run() -> list[Tensor]:
-            ready = [before(i, x) if before else x for i, x in enumerate(self.tensors)]
+            ready = [before(i, x) for i, x in enumerate(self.tensors)]
             results = self._send(collective, ready, gives, leading, small)
-            return [after(i, y) if after else y for i, y in enumerate(results)]
+            return [after(i, y) for i, y in enumerate(results)]
 
         results = tracking.untracked(run)
         tracking.sent(results, self.tensors, self.group.axes, gives)

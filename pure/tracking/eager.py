@@ -47,7 +47,7 @@ _state = _State()
 # Most calls only read one of these.
 _ATTRIBUTES = {
     getattr(Tensor, name).__get__
-    for name in ("shape", "ndim", "dtype", "device", "layout", "is_nested", "is_cpu", "is_cuda")
+    for name in "shape ndim dtype device layout is_nested is_cpu is_cuda requires_grad".split()  # noqa: SIM905
 }
 
 

@@ -50,7 +50,9 @@ def on_marks(f: F, *, overwrites: bool = False) -> F:
     @internals.never_compiled_alone
     def call(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return _answer(number)
+            answer = None
+            _answer(number)
+            return answer
         with internals.outside_function_modes():
             opaque.is_running()
             return f(*args)
@@ -59,7 +61,8 @@ def on_marks(f: F, *, overwrites: bool = False) -> F:
 
 
 @internals.run_while_tracing
-def _answer(number: int) -> Any:
+def _answer(number: int) -> None:
+    """Reads ``args`` and sets ``answer`` in the traced caller. Dynamo cannot pass a stand-in."""
     (f, overwrites), trace = _questions[number], current()
     args, nodes = internals.traced_local("args")
     trace.catch_up()
@@ -68,7 +71,7 @@ def _answer(number: int) -> Any:
     outside, running.scope = running.scope, trace.scope
     try:
         with internals.outside_function_modes():
-            return f(*args)
+            internals.set_traced_local("answer", f(*args))
     finally:
         trace.scope, running.scope = running.scope, outside
 

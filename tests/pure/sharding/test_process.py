@@ -107,7 +107,7 @@ def test_the_opt_in_check_catches_ranks_that_disagree(world):
             "w": torch.ones(shape).to(world.device, dtype),
         }
 
-    shapes = r'0 has a sum of torch.float32 \[2, 3\] for x\["w"\] in psum, but rank 2 .* \[3, 2\]'
+    shapes = r'0 has a sum of torch.float32 \[2, 3\] for x\["w"\] in psum.* rank 2 .* \[3, 2\]'
     with pytest.raises(ValueError, match=shapes):
         run(mesh, lambda: pm.psum(ones(3, 2) if odd else ones(2, 3), axis))
     with pytest.raises(ValueError, match=r"torch\.float32 .* rank 2 has a gather of torch\.int32"):

@@ -40,7 +40,11 @@ def test_collectives_that_differ(world, wrap):
         (ones(2, 3), ones(3, 2), r"rank 0 has a sum of .* \[2, 3\] .* rank 2 .* \[3, 2\]"),
         (ones(6), ones(4), r"\[6\] .* rank 2 .* \[4\]"),
         (ones(2), ones(2, dtype=torch.int32), r"float32 .* rank 2 .* torch\.int32"),
-        ([ones(2, 3), ones(1)], [ones(3, 2), ones(1)], r"\[2, 3\], \[1\], but .* \[3, 2\], \[1\]"),
+        (
+            [ones(2, 3), ones(1)],
+            [ones(3, 2), ones(1)],
+            r"\[2, 3\], \[1\].* rank 2 .* \[3, 2\], \[1\]",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             run(pm.psum, odd if is_odd else usual)
@@ -58,7 +62,7 @@ def test_backward_passes_that_differ(world):
 
     w, x = torch.ones(2, device=world.device), torch.ones(8, device=world.device)
     with pytest.raises(
-        ValueError, match=r"gradient of an operand at test_disagreement.py:\d+, but"
+        ValueError, match=r"gradient of an operand at test_disagreement.py:\d+.*, but"
     ):
         mapped(world, grad(loss), (P(), P(("a", "b"))), P())([w, w.clone()], x)
 
