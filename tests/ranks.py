@@ -159,7 +159,7 @@ def _serve(backend, rank, size, folder, pipe):
     # NCCL refuses two ranks on one GPU, unless it takes them for ranks on different hosts.
     os.environ["NCCL_HOSTID"] = f"puremoe-rank-{rank}"
     torch.set_num_threads(1)
-    communication.CARRIED_BYTES = 16  # Or most of the tests' tensors would never reach gloo.
+    communication.CARRIED_BYTES = 16 * size  # Or most tests would never reach gloo.
     for message in ("There is a performance drop", "puremoe"):
         warnings.filterwarnings("error", message)
     if backend == "nccl":

@@ -22,7 +22,7 @@ if dist.is_available():  # Newer torch has renamed these two, and warns about th
         getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     )
 
-CARRIED_BYTES = 768  # Up to here a CPU tensor travels in the hosts' own message.
+CARRIED_BYTES = 8192  # Up to this for all ranks, a CPU tensor travels in the hosts' own message.
 _CHECKSUM_WORDS = 1 << 22
 
 
@@ -234,7 +234,7 @@ class Channel:
 
     def _carried(self, action: str, label: str, x: Tensor) -> Tensor | None:
         """``_agree``; and every rank's ``x`` if that is so small that the message had room."""
-        if not x.is_cpu or not 0 < x.nbytes <= CARRIED_BYTES:
+        if not x.is_cpu or not 0 < x.nbytes * self.size <= CARRIED_BYTES:
             self._agree(action, label, x, x.shape)
             return None
         rows = self._tell(_described(action, label, x, x.shape), _bytes(x).numpy().tobytes())

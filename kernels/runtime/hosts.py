@@ -15,6 +15,7 @@ import torch
 
 _LENGTH = struct.Struct("q")
 _HEAD = 1024  # The bytes of a first message. One that needs more is followed by a second.
+_BUFFERED = 8000  # All ranks send before any receives, so a message must fit the smallest buffer.
 
 
 class Hosts:
@@ -33,11 +34,11 @@ class Hosts:
             self._peers = []
             self._peers = self._connected()
         head = (_LENGTH.pack(len(mine)) + mine)[:_HEAD].ljust(_HEAD)
-        heads = self._by_sockets(head, self._peers) if self._peers else self._by_gloo(head)
+        heads = self._exchange(head)
         lengths = [_LENGTH.unpack_from(head)[0] for head in heads]
         rows = [head[_LENGTH.size :] for head in heads]
         if max(lengths) > len(rows[0]):
-            rows = self._by_gloo(mine.ljust(max(lengths)))
+            rows = self._exchange(mine.ljust(max(lengths)))
         return [row[:n] for row, n in zip(rows, lengths, strict=True)]
 
     def close(self) -> None:
@@ -78,6 +79,12 @@ class Hosts:
         made = socket.socket(socket.AF_UNIX)
         made.settimeout(self.timeout)
         return made
+
+    def _exchange(self, mine: bytes) -> list[bytes]:
+        """All ranks send as many bytes."""
+        if self._peers and len(mine) <= _BUFFERED:
+            return self._by_sockets(mine, self._peers)
+        return self._by_gloo(mine)
 
     def _by_sockets(self, mine: bytes, peers: list[socket.socket]) -> list[bytes]:
         try:

@@ -23,7 +23,7 @@ from puremoe.pure.sharding.specs import indivisible, regroup
 from puremoe.pure.tree import Tree
 
 # The layer on one device: (params["experts"], x, plan, weights, config) -> y.
-Apply = Callable[[Any, Tensor, Plan, Tensor, MoEConfig], Tensor]
+Apply = Callable[..., Tensor]
 
 
 class Ranks:
@@ -83,8 +83,13 @@ class Ranks:
         sharers = tuple([axis for axis in self.hidden if axis not in gather])
         weights = self.mine(weights)
         params = self._gathered(params, self.experts[len(owners) :], gather)
+        is_ours = config.expert_fn is None and isinstance(config.activation, str)
+
+        def call(f: Callable[..., Tensor], *operands: Any) -> Tensor:
+            return tracking.as_one(f, *operands) if is_ours else f(*operands)
+
         if not owners + sharers:
-            return apply(params, x, plan, weights, config)
+            return call(lambda *given: apply(*given, config), params, x, plan, weights)
         if sharers and "down_bias" in params:  # The sharers' results are summed: one adds the bias.
             is_first = group_of("moe", sharers).index() == 0
             params = {**params, "down_bias": params["down_bias"].where(is_first, 0)}
@@ -101,9 +106,7 @@ class Ranks:
 
             return exchange.combine([partial(run, arrive) for arrive in exchange.dispatch(*tokens)])
 
-        is_ours = config.expert_fn is None and isinstance(config.activation, str)
-        operands = params, x, experts, plan, weights
-        y = tracking.as_one(round_trip, *operands) if is_ours else round_trip(*operands)
+        y = call(round_trip, params, x, experts, plan, weights)
         tracking.add([y], group.axes, tracking.VARIES | tracking.SENT)
         return y
 

@@ -149,7 +149,7 @@ def shard_optimizer(
             part = [moved[i] for i in members]
             for name in order(cut.axes):
                 if mesh.shape[name] > 1:
-                    part = f(part, name, cut.dim)
+                    part = tracking.untracked(f, part, name, cut.dim)
             for i, x in zip(members, part, strict=True):
                 moved[i] = x
         return tree.unflatten(structure, moved)
@@ -195,7 +195,9 @@ def shard_optimizer(
                 new_params = tree.map(
                     lambda p, q: q.where(apart.to(p.device), p), params, new_params
                 )
-            tree.map(Tensor.copy_, params, new_params)
+            tracking.untracked(tree.map, Tensor.copy_, params, new_params)
+        written, order = tree.flatten(params)
+        tracking.inherit(written, [[x] for x in tree.flatten_up_to(order, new_params)])
         return params, state
 
     return ShardedOptimizer(init, step, layout)

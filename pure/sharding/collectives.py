@@ -42,7 +42,7 @@ def psum(x: Tree, axis: Axis) -> Tree:
 
 def pooled_sum(x: Tree, axes: Axes) -> Tree:
     """A ``psum`` that the user has not asked for, and so may try to repeat."""
-    total = psum(x, axes)
+    total = tracking.untracked(psum, x, axes)
     tracking.add(tree.leaves(total), axes, POOLED)
     return total
 
@@ -61,7 +61,9 @@ def pvary(x: Tree, axis: Axis) -> Tree:
 
 def vary(tensors: list[Tensor], axes: Axes) -> list[Tensor]:
     """``pvary``, with no copy of what varies already."""
-    return _varied(Leaves("pvary", tensors, group_of("pvary", axes))) if axes else tensors
+    if not axes:
+        return tensors
+    return tracking.untracked(lambda: _varied(Leaves("pvary", tensors, group_of("pvary", axes))))
 
 
 def _varied(leaves: Leaves) -> list[Tensor]:
@@ -136,9 +138,9 @@ def shard(x: Tree, axis: Axis, *, dim: int) -> Tree:
     for i, y in zip(whole, pieces, strict=True):
         results[i] = y
     for i in [i for i, on in enumerate(varies) if on]:  # Each rank cuts its own, and sends nothing.
-        results[i] = cut(i, results[i]).index_select(0, group.index().to(results[i].device)[None])[
-            0
-        ]
+        (own,) = tracking.lift([results[i]], group.axes, "the operand of shard")
+        results[i] = cut(i, own).index_select(0, group.index().to(own.device)[None])[0]
+        tracking.sent([results[i]], [own], group.axes, _PIECE)
     return leaves.rebuild(results)
 
 

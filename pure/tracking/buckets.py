@@ -45,7 +45,9 @@ def candidate(x: Tensor, lifted: Tensor, lines: Sequence[Line], label: str) -> l
 class Bucket:
     """Holds back the ranks' shares of the gradients of ``inputs``, until ``finish``."""
 
-    def __init__(self, lifts: list[Lift], inputs: Sequence[Any], shared: tuple[str, ...]) -> None:
+    def __init__(
+        self, lifts: Sequence[Lift], inputs: Sequence[Any], shared: tuple[str, ...]
+    ) -> None:
         places = {id(x): i for i, x in enumerate(inputs)}
         self.shares: list[tuple[int, Lift, Tensor]] = []
         self.hooks = [

@@ -38,7 +38,7 @@ class _State(threading.local):
     # A value that is used twice is lifted once, so that its gradient is summed once. The copy is
     # forgotten with its last use, which may have been on only one rank, as for a log.
     lifts: Any = None
-    of_leaves: list[buckets.Lift]
+    of_leaves: tuple[buckets.Lift, ...] = ()
 
 
 _state = _State()
@@ -75,10 +75,8 @@ class _Before(NamedTuple):
 @internals.never_compiled_alone
 def enter(lines: Callable[[T], list[Line]], axes: T) -> _Before:
     """Track along ``lines(axes)``, until ``leave`` is given the result."""
-    before = _Before(
-        running.scope, (_state.lifts, getattr(_state, "of_leaves", [])), _without_tracker()
-    )
-    running.scope, _state.lifts, _state.of_leaves = Scope(lines(axes)), WeakIdKeyDictionary(), []
+    before = _Before(running.scope, (_state.lifts, _state.of_leaves), _without_tracker())
+    running.scope, _state.lifts, _state.of_leaves = Scope(lines(axes)), WeakIdKeyDictionary(), ()
     if running.scope.lines:
         internals.set_function_modes([*internals.function_modes(), Tracker()])
     return before
@@ -154,7 +152,7 @@ def _first(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _meet(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
-    if "out" in kwargs:  # Autograd refuses it, so there is nothing to lift.
+    if kwargs.get("out") is not None:  # Autograd refuses it, so there is nothing to lift.
         given = tensors_in([*args, *(x for key, x in kwargs.items() if key != "out")])
         for y in tensors_in([kwargs["out"]]):
             marks.store_written(y, _joined_marks(given))
@@ -214,7 +212,7 @@ def _backward(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {**kwargs, name: seeds[0] if isinstance(given, Tensor) else seeds}
     backward = Backward(scope, _joined_marks(tensors_in(outputs)))
     roots = outputs[0] if isinstance(args[0], Tensor) else outputs
-    lifts, _state.of_leaves = _state.of_leaves, []
+    lifts, _state.of_leaves = _state.of_leaves, ()
     _state.lifts.clear()  # The pass frees their records.
     with sharing(backward.shared):
         if is_grad:
@@ -236,7 +234,7 @@ def _backward(f: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _gradients(
-    f: Operation, roots: Any, inputs: Any, kwargs: dict[str, Any], lifts: list[buckets.Lift]
+    f: Operation, roots: Any, inputs: Any, kwargs: dict[str, Any], lifts: Sequence[buckets.Lift]
 ) -> Sequence[Tensor | None]:
     """``torch.func`` and ``value_and_grad`` allow unused inputs, which a bucket makes of some."""
     if not kwargs.get("allow_unused") or kwargs.get("is_grads_batched"):
@@ -283,7 +281,7 @@ def _lift(x: Tensor, missing: int) -> Tensor:
     if known != state or (y := held()) is None or internals.versions([y]) != [0]:
         lines, label = scope.select(missing), _label()
         y = lifted(x, lines, label)
-        _state.of_leaves += buckets.candidate(x, y, lines, label)
+        _state.of_leaves += (*buckets.candidate(x, y, lines, label),)
         is_recorded = internals.is_recorded(x)
         marks.store(y, after_lift(scope, own, missing) if is_recorded else own | missing * VARIES)
         _state.lifts[x] = state, ref(y)

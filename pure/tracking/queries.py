@@ -173,12 +173,15 @@ def place(xs: Sequence[Tensor], cut: Sequence[Axes], axes: Axes) -> tuple[int, .
         The positions of those that a later one has overruled, being the same tensor.
     """
     scope, lines = running.scope, running.scope.named(axes)
-    wanted = []
-    for x, its in zip(xs, cut, strict=True):
-        pieces = scope.named(its)
-        own = pieces * (VARIES | CUT) | (lines ^ pieces) * WHOLE
-        wanted.append(marks.stored(x) & ~(lines * EVERYTHING) | own)
-        marks.store_view(x, wanted[-1])
+    pieces = {its: scope.named(its) for its in map(tuple, cut)}
+    own = {its: bits * (VARIES | CUT) | (lines ^ bits) * WHOLE for its, bits in pieces.items()}
+    found = [*map(marks.stored, xs)]
+    kept = ~(lines * EVERYTHING)
+    wanted = [mark & kept | own[tuple(its)] for mark, its in zip(found, cut, strict=True)]
+    if wanted == found:  # As at every step of a training run but the first.
+        return ()
+    for x, mark in zip(xs, wanted, strict=True):
+        marks.store_view(x, mark)
     return tuple([i for i, x in enumerate(xs) if marks.stored(x) != wanted[i]])
 
 

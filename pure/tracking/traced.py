@@ -168,12 +168,15 @@ class _Trace:
             self._backward(node, results)
         elif rule is Rule.EACH:
             self._each(node, results, writes=name.partition(".")[0].endswith("_"))
-        elif rule is Rule.WRITE or "out" in node.kwargs:
-            self._write(node, node.kwargs.get("out", operands[:1]), operands)
+        elif rule is Rule.WRITE or node.kwargs.get("out") is not None:
+            self._write(node, node.kwargs.get("out") or operands[:1], operands)
         elif rule is Rule.FIRST or node.target is lifted:
             marks.store_results(results, self._mark(operands[0]), self.read(operands[0]))
         elif rule is Rule.MEET and results:
             self._meet(node, operands, results)
+        if name == "_set_tensor_requires_grad":
+            # Dynamo's own backward pass has no lifts, and may give two leaves one stand-in.
+            results[0].register_hook(lambda g: g if g is None else g.clone())
         if "nesting" in name or "grad_enabled" in name:
             self.lifts.clear()
 
@@ -244,8 +247,15 @@ class _Trace:
         for pair in zip(outputs, seeds, strict=False):
             root |= self._lift_all(node, [*pair], joined(map(self._mark, pair)))
         backward = Backward(self.scope, root)
-        for x, g in zip(inputs, gradients, strict=False):
-            marks.store(g, backward.mark(g, self._mark(x)))
+        wanted = [backward.mark(g, self._mark(x)) for x, g in zip(inputs, gradients, strict=False)]
+        for g, mark in zip(gradients, wanted, strict=False):
+            marks.store_view(g, mark)
+        told = self.scope.bits * (VARIES | CUT | SHARE)
+        if any((marks.stored(g) ^ mark) & told for g, mark in zip(gradients, wanted, strict=False)):
+            raise ValueError(
+                "grad: in compiled code, two arguments that vary in different ways have one tensor "
+                "as their gradient, as after a + b. Write the pvary of the replicated one."
+            )
         if backward.shared:
             node.target = _sharing(node.target, backward.shared)
         self.lifts.clear()

@@ -75,7 +75,8 @@ def shard_map(
             arguments.on_copies(watch_gradient)
         if whole:
             arguments.shard()
-        result = Placed("shard_map", mesh, [f(*arguments.trees())], [out_specs], ["result"])
+        returned = [f(*arguments.trees())]
+        result = tracking.untracked(Placed, "shard_map", mesh, returned, [out_specs], ["result"])
         _guard_gradients(result)
         if whole:
             result.unshard()

@@ -127,8 +127,9 @@ def test_hosts_that_share_no_files_talk_by_gloo(world):
             with connect if is_apart and world.rank == 2 else nullcontext():
                 assert mesh.texts(str(world.rank)) == ["0", "1", "2", "3"]
             assert len(channel(mesh.key("a", 0)).hosts._peers) == (0 if is_apart else 3)
-            texts = mesh.texts("é\0" * 400 * world.rank)  # Some need a second message.
-            assert texts == ["é\0" * 400 * rank for rank in range(4)]
+            for length in 400, 40_000:  # Some need a second message, or more than a socket holds.
+                texts = mesh.texts("é\0" * length * world.rank)
+                assert texts == ["é\0" * length * rank for rank in range(4)]
             with pytest.raises(ValueError, match="disagree"):
                 mesh.run(lambda: pm.psum(torch.ones(1 + world.rank), "a"), None)
 
@@ -142,7 +143,7 @@ def test_a_few_numbers_travel_in_the_hosts_message(world, dtype):
         return pm.psum(x[0].T, ("b", "a")), pm.unshard(x, ("b", "a"), dim=0)
 
     with (
-        mock.patch.object(communication, "CARRIED_BYTES", 768),
+        mock.patch.object(communication, "CARRIED_BYTES", 8192),
         mock.patch.object(communication.Channel, "_call", side_effect=AssertionError),
     ):
         total, joined = mapped(world, f, P(("b", "a")), P())(x)

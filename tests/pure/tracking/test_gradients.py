@@ -231,6 +231,7 @@ ODD = {
     "an index": lambda w, x, vary: w[x.argmax(-1)] * x[:, 0],
     "a list": lambda w, x, vary: torch.cat([w.expand(len(x), 3), x]).square(),
     "a keyword": lambda w, x, vary: torch.add(x, other=w).square(),
+    "out=None": lambda w, x, vary: torch.tensordot(torch.nn.functional.normalize(x), w, 1),
     "in place": lambda w, x, vary: w.exp().repeat(len(x), 1).mul_(x),
     "a view in place": lambda w, x, vary: (y := w.repeat(len(x), 1), y[:, :2].add_(x[:, :2]))[0],
     "setitem": lambda w, x, vary: (y := x.new_zeros(x.shape), y.__setitem__(..., w), y * x)[2],
@@ -514,3 +515,14 @@ def test_a_donated_step_clips_a_share_by_its_own_norm(world):
     shares = torch.stack([grad(local_loss)(w, part) for part in x.chunk(2)])
     expected = w - 0.01 * shares / shares.norm(dim=1, keepdim=True)
     assert_close(mapped(world, step, (P(), P("dp")), P("dp"))(w, x), expected)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "compiled"])
+@on("simulated", "gloo", ranks=2)
+def test_gradients_that_autograd_makes_as_one_tensor(world, wrap):
+    def norm(w, x):
+        return pm.global_norm(grad(lambda w, x: pm.psum(sum_sin(w + x), "tp"), BOTH)(w, x))
+
+    w, x, f = draw(world, 2), draw(world, 4), mapped(world, norm, (P(), P("tp")), P())
+    expected = torch.cat(grad(lambda w, x: sum_sin(w.repeat(2) + x), BOTH)(w, x)).norm()
+    assert_close((compiled(f) if wrap == "compiled" else f)(w, x), expected)
