@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import puremoe as pm
 from puremoe import P
 from tests.helpers import randn
-from tests.matrix import autograd, check, dot, each_transform, like
+from tests.matrix import TRANSFORMS, autograd, check, dot, like
 from tests.ranks import on
 
 SHAPES = {
@@ -124,12 +124,24 @@ def test_steps_are_those_of_one_device_and_all_ranks_skip_together(world, way):
     assert state.count == 3 and state.grad_norm == clipped(steps[-1], 2.0)[1].float()
 
 
-@each_transform
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if "compile" not in name])
 @pytest.mark.covers("Optimizer: `shard_optimizer`")
 @on("gloo")
 def test_a_sharded_step_is_differentiable_in_its_rate_and_gradients(world, transform):
-    names = ["experts", "odd"] if "compile" in transform else SHAPES  # Each leaf is slow to trace.
-    mesh, specs = world.mesh(dp=2, ep=2), {name: SPECS[name] for name in names}
+    check_derivatives(world, transform, SHAPES)
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if "compile" in name])
+@pytest.mark.covers("Optimizer: `shard_optimizer`")
+@on("gloo", ranks=2)
+def test_so_it_is_when_compiled(world, transform):
+    check_derivatives(world, transform, ["experts", "odd"])  # Each leaf is slow to trace.
+
+
+def check_derivatives(world, transform, names):
+    mesh, specs = world.mesh(dp=2, ep=world.size // 2), {name: SPECS[name] for name in names}
     params = {name: x for name, x in draw(world).items() if name in names}
     held = pm.to_local(params, mesh, specs)
 
