@@ -51,7 +51,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     def rematerialised(*args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
-            return tracking.untracked(_call, f, args, kwargs, True)
+            return _call(f, args, kwargs, True)
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
@@ -73,6 +73,13 @@ def _call(
     tensors, template = take_tensors((args, kwargs, mesh.frames()))
     if not any(map(internals.is_recorded, tensors)):
         return f(*args, **kwargs)
+    # The mesh tracks f when it is run below, and must not take the whole call for one operation.
+    return tracking.untracked(_recorded, f, tensors, template, records)
+
+
+def _recorded(
+    f: Callable[..., Tree], tensors: list[Tensor], template: Template, records: bool
+) -> Tree:
     autocast = ambient.autocast_state({x.device for x in tensors})
     results: list[Template] = []
     # The first run is of the caller's own functions, and each later one of a fresh copy.
@@ -150,7 +157,7 @@ class _Recompute(torch.autograd.Function):
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
-        grads = iter(tracking.untracked(_call, gradients, args, {}, False))
+        grads = iter(_call(gradients, args, {}, False))
         return None, None, *(next(grads) if need else None for need in needs)
 
     @staticmethod

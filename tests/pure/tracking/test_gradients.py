@@ -70,6 +70,7 @@ SECOND = {
     "jvp of grad": lambda xs, u: jvp(grad(parallel, BOTH), xs, u)[1],
     "grad of jvp": lambda xs, u: grad(lambda *xs: jvp(parallel, xs, u)[1], BOTH)(*xs),
     "grad of grad": lambda xs, u: grad(lambda *xs: dot(FIRST["grad"](*xs), u), BOTH)(*xs),
+    "jvp through remat": lambda xs, u: jvp(FIRST["remat"], xs, u)[1],
     "through remat": lambda xs, u: grad(lambda *xs: dot(FIRST["remat"](*xs), u), BOTH)(*xs),
 }
 
@@ -526,3 +527,15 @@ def test_gradients_that_autograd_makes_as_one_tensor(world, wrap):
     w, x, f = draw(world, 2), draw(world, 4), mapped(world, norm, (P(), P("tp")), P())
     expected = torch.cat(grad(lambda w, x: sum_sin(w.repeat(2) + x), BOTH)(w, x)).norm()
     assert_close((compiled(f) if wrap == "compiled" else f)(w, x), expected)
+
+
+@on("simulated", "gloo")
+def test_remat_tracks_a_function_that_it_simply_calls(world):
+    """None of its arguments is differentiated."""
+
+    def loss(w, x):
+        return pm.psum(sum_sin(pm.remat(torch.cos)(x) @ w), "dp")
+
+    w, x = draw(world, 3), draw(world, 4, 3)
+    expected = grad(lambda w: sum_sin(x.cos() @ w))(w)
+    assert_close(mapped(world, grad(loss), (P(), P("dp")), P())(w, x), expected)
