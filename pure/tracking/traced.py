@@ -20,7 +20,7 @@ from puremoe.pure import internals
 from puremoe.pure.tracking import marks, opaque
 from puremoe.pure.tracking.audit import auditing
 from puremoe.pure.tracking.lifting import lifted, may_get_gradient, sharing
-from puremoe.pure.tracking.marks import CUT, IDENTITY, SHARE, VARIES, running
+from puremoe.pure.tracking.marks import CUT, IDENTITY, SHARE, VARIES, Scope, running
 from puremoe.pure.tracking.rules import (
     Backward,
     Rule,
@@ -113,7 +113,8 @@ class _Trace:
     """
 
     def __init__(self, compilation: Any) -> None:
-        self.compilation, self.scope = compilation, running.scope
+        self.compilation, self.outer = compilation, running.scope
+        self.scope = Scope(running.scope.lines, is_traced=True)
         self.is_inner = bool(running.scope.lines)
         self.done: set[Node] = set()
         self.inputs: dict[Node, int] = {}  # With the marks that they came with.
@@ -134,7 +135,7 @@ class _Trace:
         if node not in self.inputs and (real := internals.real_input(node)) is not None and values:
             # Outside a mesh, only what tells a shard from a whole value has any effect.
             seen = -1 if self.is_inner else marks.all_bits() * (VARIES | CUT | SHARE)
-            mark = self.inputs[node] = marks.stored(real) & seen
+            mark = self.inputs[node] = self.outer.mark_of(real) & seen
             marks.store_view(values[0], mark)
             if guard:
                 internals.guard_input(node, partial(_has_mark, seen, mark), "its mesh axes")
@@ -370,7 +371,7 @@ def _stored(node: Node) -> int:
 
 def _has_mark(seen: int, mark: int, x: Any) -> bool:
     with internals.outside_function_modes():
-        return isinstance(x, Tensor) and marks.stored(x) & seen == mark
+        return isinstance(x, Tensor) and running.scope.mark_of(x) & seen == mark
 
 
 def _sharing(differentiate: Any, keys: tuple[str, ...]) -> Callable[..., Any]:

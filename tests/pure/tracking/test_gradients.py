@@ -1,6 +1,7 @@
 """With no `pvary`, `specs` or `axis` to remember, a mesh gives one device's numbers, or raises."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -539,3 +540,46 @@ def test_remat_tracks_a_function_that_it_simply_calls(world):
     w, x = draw(world, 3), draw(world, 4, 3)
     expected = grad(lambda w: sum_sin(x.cos() @ w))(w)
     assert_close(mapped(world, grad(loss), (P(), P("dp")), P())(w, x), expected)
+
+
+def own_experts(gain):
+    def f(params, rows, sizes):
+        return pm.grouped_matmul(rows * gain, params["up"][:, :4], sizes)
+
+    return {"expert_fn": f}
+
+
+LAYERS = {
+    "plain": lambda gain: {},
+    "activation": lambda gain: {"activation": pm.Gated(lambda a, b: (a * gain).sin() * b)},
+    "experts": own_experts,
+    "scale": lambda gain: {"router": pm.TopK(2, scale=gain)},
+    "all tokens": lambda gain: {"router": lambda logits, **_: pm.TopK(2)(logits * gain)},
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@on("simulated", "gloo")
+def test_a_layer_that_closes_over_a_parameter_and_leaves_an_axis_out(world, name):
+    base = pm.MoEConfig(4, 4, 4, pm.TopK(2))
+    params, x = pm.init_moe(pm.key(0), base, dtype=torch.float64), draw(world, 8, 4)
+
+    def loss(params, gain, x, axis=None):
+        y = pm.moe(params, x, replace(base, **LAYERS[name](gain)), axis=axis)[0]
+        return pm.psum(sum_sin(y * gain), ("dp", "tp")) if axis else sum_sin(y * gain)
+
+    specs, gain = (pm.moe_specs(base, "tp"), P(), P(("dp", "tp"))), draw(world).abs()
+    f = mapped(world, grad(partial(loss, axis="tp"), (0, 1, 2)), specs, specs)
+    assert_close(f(params, gain, x), grad(loss, (0, 1, 2))(params, gain, x))
+
+
+@pytest.mark.transforms
+@on("simulated")
+def test_compiled_code_inside_a_simulated_mesh(world):
+    def norm(w, x):
+        return pm.global_norm(grad(lambda w: pm.psum(sum_sin(x @ w), "dp"))(w))
+
+    w, x = draw(world, 3), draw(world, 4, 3)
+    f = mapped(world, compiled(norm, "eager"), (P(), P("dp")), P())
+    for _ in range(2):
+        assert_close(f(w, x), grad(lambda w: sum_sin(x @ w))(w).norm())
