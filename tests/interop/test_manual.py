@@ -12,4 +12,3 @@ def test_the_examples_run(tmp_path, monkeypatch):
     exec("\n".join(blocks), scope := {})
     assert all(grads.any() for grads in scope["per_example"].values())
     assert not scope["load_block"]("mixtral", 1)[0]["experts"]["down"][3].any()
-    assert scope["losses"][-1] < 0.9 * scope["losses"][0]

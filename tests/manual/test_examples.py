@@ -38,6 +38,11 @@ def _(losses, state, norms, **_):
     assert losses[-1] < 0.9 * losses[0] and state.count == len(norms) == 5
 
 
+@after("modules.md")
+def _(losses, **_):
+    assert losses[-1] < 0.9 * losses[0]
+
+
 @after("sharding.md")
 def _(grads, params, **_):
     assert grads["up"].shape == params["up"].shape == (8, 32)
