@@ -19,7 +19,7 @@ test-slow: $(VENV)/installed
 # Two at a time with a thread each: the models are too small to keep two threads busy.
 # The last is the longest, so it starts first.
 notebooks: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet ipykernel nbclient
+	$(BIN)/python -m pip install --quiet ipykernel nbclient dp-accounting
 	ls -r notebooks/*.ipynb | OMP_NUM_THREADS=1 xargs -n 1 -P 2 $(BIN)/jupyter-execute --timeout 600
 
 docs: $(VENV)/installed

@@ -37,7 +37,7 @@ class Backward(NamedTuple):
     offsets: Tensor
     pre: Tensor
     keep: int
-    needs: Sequence[bool]  # The gradients of x, the gate and the experts' four parameters.
+    needs: Sequence[int]  # The gradients of x, the gate and the experts' four parameters.
 
 
 def forward(a: Layer) -> Sequence[Tensor]:
@@ -67,7 +67,7 @@ def back_in_a_row(
     compute: Callable[[experts.Backward], list[Tensor]],
 ) -> list[Tensor]:
     """``choose`` adds its share of the tokens' gradient to the experts', which saves a pass."""
-    a, x, is_routed = b.of, b.of.route.x, b.needs[0] or b.needs[1]
+    a, x, is_routed = b.of, b.of.route.x, any(b.needs[:2])
     operands = _experts(a, b.weights, b.targets, b.sources, b.offsets)
     dy = a.up.new_zeros((*x.shape[:-1], a.down.shape[-2])) if b.d_y is None else b.d_y
     needs = b.needs[0], is_routed, *b.needs[2:]

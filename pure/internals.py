@@ -394,6 +394,29 @@ def _saved_names(kind: Any) -> list[str]:
     return [f"_raw{x}" if hasattr(kind, f"_raw{x}") else x for x in names]
 
 
+def leaf_of(node: Any) -> Tensor | None:
+    """The leaf whose gradient a node of autograd accumulates. Any ``ctx`` may have a variable."""
+    return node.variable if type(node) is _AccumulateGrad else None
+
+
+_AccumulateGrad = _require("_C._functions.AccumulateGrad")
+
+
+def saved(node: Any, name: str) -> Any:
+    """One of the operands that a built-in node of autograd holds."""
+    return getattr(node, f"_saved_{name}")
+
+
+def results_of(node: Any) -> list[Any]:
+    """The ``shape`` and ``dtype`` of each result of the operation that a node stands for."""
+    return [x for x in node._input_metadata if not x.is_nested_tensor]
+
+
+def hooks_registered() -> int:
+    """It rises with every hook, including those on tensors, which nothing else shows."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 def apply(function: Any, *args: Any) -> tuple[Tensor, ...]:
     """``function.apply(*args)``, which under ``grad`` would define a class at every call."""
     if (level := _innermost()) is None or level.key() != _GRAD:

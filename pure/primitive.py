@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import add
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,27 @@ _LIBRARY = torch.library.Library("puremoe", "FRAGMENT")
 _FOLDERS = Path(__file__).parent, Path(backend.__file__).parent
 _SOURCES = [path for folder in _FOLDERS for path in sorted(folder.rglob("*.py"))]
 _OVERLOAD = "v" + hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
+
+
+class Tally:
+    """Stands for True in a vjp rule's ``needs``, where only the sum of squares is wanted.
+
+    A rule that has a cheaper way to that sum sets ``total``, and gives no gradient. Others need
+    not know. ``sizes`` collects the numbers of values that the backward passes hold.
+    """
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.total: Tensor | None = None
+        self.sizes = sizes
+
+
+def needs_of(node: Any) -> Sequence[Any]:
+    """An ``autograd.Function``'s ``needs_input_grad``, with any tallies of the running pass."""
+    return getattr(node, "_puremoe_needs", None) or node.needs_input_grad
+
+
+def set_needs(node: Any, needs: Sequence[Any] | None) -> None:
+    node._puremoe_needs = needs
 
 
 def primitive(
@@ -119,12 +141,19 @@ class Unsaved(NamedTuple):
 
 
 def multilinear(
-    schema: str, *, kernel: Rule, fake: Rule, batch: Rule, transposes: Sequence[Rule]
+    schema: str,
+    *,
+    kernel: Rule,
+    fake: Rule,
+    batch: Rule,
+    transposes: Sequence[Rule],
+    squares: Mapping[int, Rule] = MappingProxyType({}),
 ) -> Operation:
     """Define an operation that is linear in each of its first ``len(transposes)`` arguments.
 
     ``transposes[i](cotangent, *args)`` is the gradient of argument ``i``, whose values it must not
     use. Forward mode needs no rule: it is the operation itself, applied to each tangent in turn.
+    ``squares[i]`` takes the same arguments, and gives a ``Tally``'s total or ``None``.
     """
     arity = len(transposes)
 
@@ -135,8 +164,15 @@ def multilinear(
                 saved[i] = Unsaved(x.shape, x.dtype)
         return run(*args), saved
 
-    def vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> Sequence[Tensor | None]:
-        return [f(cotangent, *args) if needs[i] else None for i, f in enumerate(transposes)]
+    def gradient(i: int, need: Any, cotangent: Tensor, args: Sequence[Any]) -> Tensor | None:
+        if need is not True and i in squares:
+            need.total = squares[i](cotangent, *args)
+            if need.total is not None:
+                return None
+        return transposes[i](cotangent, *args)
+
+    def vjp(needs: Sequence[Any], cotangent: Tensor, *args: Any) -> Sequence[Tensor | None]:
+        return [gradient(i, needs[i], cotangent, args) if needs[i] else None for i in range(arity)]
 
     def jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
         present = [(i, t) for i, t in enumerate(tangents[:arity]) if t is not None]
@@ -246,7 +282,7 @@ def _autograd_node(name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, j
         return out if ctx.single else tuple(out)
 
     def run_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[1:]
+        needs = needs_of(ctx)[1:]
         grads: Sequence[Tensor | None] = ()
         if any(g is not None for g in cotangents):
             residuals = _merge(ctx.saved_tensors, ctx.static_residuals)

@@ -65,8 +65,8 @@ def walk(outputs: Iterable[Tensor], inputs: Mapping[int, Tensor]) -> Record:
     reached, escapes = set(), False
     while pending:
         node, _ = edge = pending.pop()
-        if hasattr(node, "variable"):  # It accumulates a leaf's gradient.
-            node, _ = edge = None, id(node.variable)
+        if (leaf := internals.leaf_of(node)) is not None:
+            node, _ = edge = None, id(leaf)
         if edge in positions:
             reached.add(positions[edge])
         elif node is None:

@@ -57,8 +57,7 @@ def value_and_grad(
         varied = args[chosen[0]] if isinstance(argnums, int) else tuple([args[i] for i in chosen])
         others = [None if i in chosen else x for i, x in enumerate(args)]
         leaves, structure = tree.flatten(varied)
-        flags = zip(leaves, _frozen_leaves(frozen, varied, len(leaves)), strict=True)
-        is_wanted = [is_differentiable(x) and not off for x, off in flags if isinstance(x, Tensor)]
+        is_wanted = trained("value_and_grad", varied, frozen, leaves)
         # Keywords go as a list, as Dynamo cannot flatten a dict that holds only constants.
         tensors, template = take_tensors((varied, others, list(kwargs.values())))
 
@@ -67,7 +66,7 @@ def value_and_grad(
             for i, x in zip(chosen, [varied] if isinstance(argnums, int) else varied, strict=True):
                 args[i] = x
             result = f(*args, **dict(zip(kwargs, keywords, strict=True)))
-            return [_value(result, has_aux)], result
+            return [scalar_of("value_and_grad", result, has_aux)], result
 
         result, grads = pull_back(flat, tensors, [i for i, on in enumerate(is_wanted) if on])
         computed, wanted = iter(grads), iter(is_wanted)
@@ -96,8 +95,13 @@ def check_differentiable(who: str, name: str, values: Tree) -> None:
         )
 
 
-def check_scalar_loss(who: str, value: Any, remedy: str = "") -> Tensor:
+def scalar_of(who: str, result: Any, has_aux: bool) -> Tensor:
+    """The loss in what a function returned."""
+    if has_aux and (not isinstance(result, (tuple, list)) or len(result) != 2):
+        raise TypeError(f"{who}: with has_aux=True, the function must return (value, aux)")
+    value = result[0] if has_aux else result
     if not isinstance(value, Tensor):
+        remedy = "" if has_aux else "; for a pair, pass has_aux=True"
         raise TypeError(
             f"{who}: the function returned a {type(value).__name__}, not a scalar tensor{remedy}"
         )
@@ -109,26 +113,23 @@ def check_scalar_loss(who: str, value: Any, remedy: str = "") -> Tensor:
     return value
 
 
-def _value(result: Any, has_aux: bool) -> Tensor:
-    if not has_aux:
-        return check_scalar_loss("value_and_grad", result, "; for a pair, pass has_aux=True")
-    if not isinstance(result, (tuple, list)) or len(result) != 2:
-        raise TypeError("value_and_grad: with has_aux=True, the function must return (value, aux)")
-    return check_scalar_loss("value_and_grad", result[0])
+def trained(who: str, values: Tree, frozen: Any, leaves: Sequence[Any]) -> list[bool]:
+    """For each tensor among the ``leaves`` of ``values``, whether its gradient is wanted."""
+    flags = [False] * len(leaves) if frozen is None else _frozen_leaves(who, frozen, values)
+    pairs = zip(leaves, flags, strict=True)
+    return [is_differentiable(x) and not is_off for x, is_off in pairs if isinstance(x, Tensor)]
 
 
-def _frozen_leaves(frozen: Any, varied: Tree, count: int) -> list[bool]:
-    if frozen is None:
-        return [False] * count
-    mask = frozen(varied) if callable(frozen) else frozen
+def _frozen_leaves(who: str, frozen: Any, values: Tree) -> list[bool]:
+    mask = frozen(values) if callable(frozen) else frozen
     try:
-        flags = tree.broadcast(mask, varied)
+        flags = tree.broadcast(mask, values)
     except ValueError as error:
         raise ValueError(
-            f"value_and_grad: frozen must have the structure of the gradients, or of their top "
-            f"levels. {error}"
+            f"{who}: frozen must have the structure of the gradients, or of their top levels. "
+            f"{error}"
         ) from None
     for flag in flags:
         if not isinstance(flag, bool):
-            raise TypeError(f"value_and_grad: frozen holds {flag!r:.60}, but must hold only bools")
+            raise TypeError(f"{who}: frozen holds {flag!r:.60}, but must hold only bools")
     return flags

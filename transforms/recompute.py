@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from puremoe.kernels.runtime import ambient
 from puremoe.pure import internals, tracking
+from puremoe.pure.primitive import Tally, needs_of
 from puremoe.pure.sharding import mesh
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import (
@@ -26,6 +27,7 @@ from puremoe.transforms.arguments import (
 from puremoe.transforms.closures import pin
 from puremoe.transforms.fence import Fence, walk
 from puremoe.transforms.reverse import pull_back
+from puremoe.transforms.squares import Squared
 from puremoe.transforms.witness import Witness
 
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -139,9 +141,11 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     @internals.untraced
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        f, witness, needs = ctx.f, ctx.witness, ctx.needs_input_grad[2:]
+        f, witness, needs = ctx.f, ctx.witness, needs_of(ctx)[2:]
         wanted = [i for i, need in enumerate(needs) if need]
         used, shared = [i for i, g in enumerate(cotangents) if g is not None], tracking.shared()
+        tallies = {i: need for i, need in enumerate(needs) if isinstance(need, Tally)}
+        squared = Squared([*tallies], tallies[min(tallies)].sizes) if tallies else None
 
         def used_outputs(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
             outputs = f(tensors)
@@ -152,13 +156,17 @@ class _Recompute(torch.autograd.Function):
 
         def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
             with tracking.sharing(shared):  # This is no new backward pass, but part of that one.
-                return tracking.untracked(pull_back, used_outputs, tensors, wanted, seeds)[1]
+                return tracking.untracked(pull_back, used_outputs, tensors, wanted, seeds, squared)[
+                    1
+                ]
 
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
-        grads = iter(_call(gradients, args, {}, False))
-        return None, None, *(next(grads) if need else None for need in needs)
+        grads = dict(zip(wanted, _call(gradients, args, {}, False), strict=True))
+        for i, tally in tallies.items():
+            tally.total = grads.pop(i)
+        return None, None, *map(grads.get, range(len(needs)))
 
     @staticmethod
     def vmap(

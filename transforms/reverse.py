@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from puremoe.pure import internals, tracking
-from puremoe.pure.sharding.mesh import frames
+from puremoe.pure import internals
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import take_tensors
+from puremoe.transforms.squares import Squared, of_gradient, with_squares
 
 # From tensors to the outputs that are differentiated, and a tree that is only passed on.
 Function = Callable[[list[Tensor]], tuple[list[Tensor], Tree]]
@@ -32,19 +32,19 @@ def pull_back(
     tensors: Sequence[Tensor],
     wanted: Sequence[int],
     cotangents: Sequence[Tensor] | None = None,
-    summary: Callable[[Tensor], Tensor] | None = None,
+    squared: Squared | None = None,
 ) -> tuple[Tree, list[Any]]:
     """The tree that ``f`` passes on, and the gradients of the ``tensors`` at ``wanted``.
 
     Args:
         cotangents: One for each output. By default there is one output, a scalar.
-        summary: Stands in for each gradient as soon as that is complete, which frees it early.
+        squared: The gradients in whose place to give the sum of their squares.
 
     A gradient is ``None`` if no output depends on its tensor.
     """
     if cotangents is None and torch.compiler.is_compiling():
-        return _traced(f, tensors, wanted, summary)
-    return _eager(f, tensors, wanted, cotangents, summary)
+        return _traced(f, tensors, wanted, squared)
+    return _eager(f, tensors, wanted, cotangents, squared)
 
 
 @internals.untraced
@@ -53,7 +53,7 @@ def _eager(
     tensors: Sequence[Tensor],
     wanted: Sequence[int],
     cotangents: Sequence[Tensor] | None,
-    summary: Callable[[Tensor], Tensor] | None,
+    squared: Squared | None,
 ) -> tuple[Tree, list[Any]]:
     may_record = torch.is_grad_enabled()
     with (
@@ -65,6 +65,7 @@ def _eager(
         tensors = [internals.wrap_for_grad(x, level) for x in tensors]
         inputs = [tensors[i] for i in wanted]
         internals.track(inputs)
+        hooks = internals.hooks_registered()
         outputs, aux = f(tensors)
 
         def outside(x: Tensor) -> Tensor:
@@ -74,7 +75,14 @@ def _eager(
         # needs the record too: without it torch picks backward kernels that have no derivative.
         watched = map(internals.is_recorded, [*map(outside, outputs), *(cotangents or ())])
         record = internals.in_forward_mode() or (may_record and any(watched))
-        grads = _backward(outputs, inputs, cotangents, summary, record)
+        if squared is None:
+            grads = _backward(outputs, cotangents, record, inputs)
+        else:
+            run = partial(_backward, outputs, cotangents, record)
+            has_hooks = internals.hooks_registered() != hooks
+            leaves = dict(zip(wanted, inputs, strict=True))
+            with torch.set_grad_enabled(record):
+                grads = with_squares(run, outputs, leaves, squared, has_hooks=has_hooks)
         passed_on, template = take_tensors(aux)
         return template.fill(map(outside, passed_on)), [
             g if g is None else outside(g) for g in grads
@@ -82,42 +90,23 @@ def _eager(
 
 
 def _backward(
-    outputs: list[Tensor],
-    inputs: list[Tensor],
-    cotangents: Sequence[Tensor] | None,
-    summary: Callable[[Tensor], Tensor] | None,
-    record: bool,
+    outputs: list[Tensor], cotangents: Sequence[Tensor] | None, record: bool, inputs: Sequence[Any]
 ) -> Sequence[Tensor | None]:
-    summaries: list[Tensor | None] = [None] * len(inputs)
     live = [i for i, y in enumerate(outputs) if y.requires_grad]
     if not live or not inputs:
-        return summaries
-
-    def summarise(i: int, grad: Tensor | None) -> Tensor | None:
-        if grad is None or summary is None:
-            return None
-        summaries[i] = summary(grad)
-        return grad.new_zeros(()).expand(grad.shape)
-
-    hooks = [x.register_hook(partial(summarise, i)) for i, x in enumerate(inputs) if summary]
+        return [None] * len(inputs)
     seeds = None if cotangents is None else [cotangents[i] for i in live]
     roots = [outputs[i] for i in live]
     # Handing the pass to the device's own thread and back can double a small step's time.
     with torch.autograd.set_multithreading_enabled(False):
-        grads = torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
-    for hook in hooks:  # They would close a cycle through the record, which nothing collects.
-        hook.remove()
-    if summary and frames():
-        pairs = [(x, g) for x, g in zip(summaries, grads, strict=True) if x is not None]
-        tracking.inherit([x for x, _ in pairs], [[g] for _, g in pairs])
-    return summaries if summary else grads
+        return torch.autograd.grad(roots, inputs, seeds, create_graph=record, allow_unused=True)
 
 
 def _traced(
     f: Function,
     tensors: Sequence[Tensor],
     wanted: Sequence[int],
-    summary: Callable[[Tensor], Tensor] | None,
+    squared: Squared | None,
 ) -> tuple[Tree, list[Any]]:
     """Dynamo knows ``torch.func`` by name, and a compiled graph frees what it does not use."""
     if not wanted:
@@ -132,4 +121,5 @@ def _traced(
         return outputs[0], passed_on
 
     grads, passed_on = torch.func.grad(scalar, has_aux=True)([tensors[i] for i in wanted])
-    return templates[0].fill(passed_on), [summary(g) if summary else g for g in grads]
+    pairs, chosen = zip(wanted, grads, strict=True), squared.positions if squared else ()
+    return templates[0].fill(passed_on), [of_gradient(g) if i in chosen else g for i, g in pairs]

@@ -7,7 +7,9 @@ from torch import Tensor
 from puremoe.kernels import spent
 from puremoe.kernels.gpu import merging, operands
 from puremoe.kernels.gpu.passes import Operands, Options, Wanted
+from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
+from puremoe.kernels.reference.matmul import no_squares
 from puremoe.kernels.runtime.program import Buffer, Program
 from puremoe.kernels.runtime.runner import contiguous, program
 
@@ -25,7 +27,9 @@ def backward(b: Backward) -> list[Tensor]:
     if a.sources.numel() == 0:
         kept, own = a.x.shape[: b.keep], a.up.ndim - 3
         return [
-            x.new_zeros(x.shape if i < 2 else (*kept, *x.shape[own:]))
+            no_squares(a.offsets)
+            if b.needs[i] == SQUARES
+            else x.new_zeros(x.shape if i < 2 else (*kept, *x.shape[own:]))
             for i, x in enumerate(a[:6])
             if b.needs[i] and x is not None
         ]

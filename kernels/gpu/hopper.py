@@ -74,7 +74,7 @@ class _Lookups(NamedTuple):
 class HopperGroups(Groups):
     """``plan`` is for products that gather, and ``weights`` for ``pull_back``.
 
-    With ``spans [..., E, 2]``, ``outer`` sums from each one's first row to its end.
+    With ``spans [..., E, 2]``, ``outer`` and ``squares`` sum from each one's first row to its end.
     """
 
     pulls_back_in_place = True

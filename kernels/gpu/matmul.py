@@ -4,8 +4,9 @@ from torch import Tensor
 
 from puremoe.kernels.gpu import hopper, operands, permute
 from puremoe.kernels.gpu.products import Groups, Weight
+from puremoe.kernels.reference.matmul import no_squares
 from puremoe.kernels.runtime.program import Buffer, Program
-from puremoe.kernels.runtime.runner import program
+from puremoe.kernels.runtime.runner import contiguous, program
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -23,6 +24,12 @@ def grouped_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
     return _outer(*args, keep=keep, precision=operands.precision(a))
 
 
+def grouped_squares(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    if a.numel() == 0 or b.numel() == 0 or offsets.shape[-1] == 1:
+        return no_squares(offsets)
+    return _squares(*contiguous(a, b, offsets), precision=operands.precision(a))
+
+
 @program
 def _matmul(
     p: Program, rows: Buffer, weight: Buffer, offsets: Buffer, sharers: int, precision: str
@@ -38,3 +45,8 @@ def _matmul(
 def _outer(p: Program, a: Buffer, b: Buffer, offsets: Buffer, keep: int, precision: str) -> Buffer:
     kind = hopper.HopperGroups if hopper.fits(p, [a, b]) else Groups
     return kind(p, offsets, a.shape[-2], a.dtype, precision).outer(a, b, keep)
+
+
+@program
+def _squares(p: Program, a: Buffer, b: Buffer, offsets: Buffer, precision: str) -> Buffer:
+    return Groups(p, offsets, a.shape[-2], a.dtype, precision).squares(a, b)

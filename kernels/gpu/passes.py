@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from puremoe.kernels.gpu import hopper, permute
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
+from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.runtime.program import Buffer, Program
 
 
@@ -42,9 +43,9 @@ class Wanted(NamedTuple):
 
     x: bool
     weights: bool
-    up: bool
+    up: int
     up_bias: bool
-    down: bool
+    down: int
     down_bias: bool
     keep: int
     is_spent: bool
@@ -75,7 +76,10 @@ def backward(
     d_pre = pre if wanted.is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
     hidden, shares = groups.pull_back(d_out, down, a.weights, pre, d_pre, options.activation)
     dx = d_weights = d_up = d_up_bias = d_down = d_down_bias = None
-    if wanted.down:  # First, so that its operands are freed before the others are allocated.
+    # First, so that its operands are freed before the others are allocated.
+    if wanted.down == SQUARES:
+        d_down = groups.squares(d_out, hidden)
+    elif wanted.down:
         if isinstance(d_out, Dispatched):
             d_out = _dispatch(groups, dy, a, a.down.shape[-1], outer=True)
         d_down = groups.outer(d_out, hidden, wanted.keep)
@@ -89,7 +93,9 @@ def backward(
         dx = summed if wanted.x else None
     if d_weights and a.down_bias:
         permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, d_weights)
-    if wanted.up:
+    if wanted.up == SQUARES:
+        d_up = groups.squares(d_pre, Dispatched(a.x, a.sources, a.targets.shape[-1]))
+    elif wanted.up:
         rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
         d_up = groups.outer(d_pre, rows, wanted.keep)
     if wanted.up_bias:

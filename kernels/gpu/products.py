@@ -7,7 +7,7 @@ import torch
 
 from puremoe.kernels.activations import GATED
 from puremoe.kernels.gpu import tiling
-from puremoe.kernels.gpu.tiles import outer, rowwise, schedule
+from puremoe.kernels.gpu.tiles import gram, outer, rowwise, schedule
 from puremoe.kernels.runtime.launch import cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 
@@ -49,6 +49,7 @@ class Groups:
     """The products over ``rows`` rows in each batch, which ``offsets`` divides among experts."""
 
     pulls_back_in_place = False  # Triton may store a value from another thread than loads it.
+    spans: Buffer | None = None
 
     def __init__(
         self, program: Program, offsets: Buffer, rows: int, dtype: torch.dtype, precision: str
@@ -105,20 +106,28 @@ class Groups:
     def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
         """``a.T @ b`` in each group, summed over all but ``keep`` batch axes."""
         height, width = a.shape[-1], b.shape[-1]
-        tiles, sizes, sides = tiling.outer(self.dtype, self.precision, width), (0, 1), []
-        for side in a, b:
-            if isinstance(side, Dispatched):
-                sizes = side.tokens.shape[-2], side.choices
-            stored = side[:2] if isinstance(side, Dispatched) else (side, None)
-            sides += [*stored, side.shape[-1]]
+        tiles = tiling.outer(self.dtype, self.precision, width)
         out = self.program.empty((*self.batch[:keep], self.experts, height, width), self.dtype)
         self.program.triton(
             outer.outer,
             math.prod(out.shape[:-2]) * cdiv(height, tiles.m) * cdiv(width, tiles.n),
             *(self.offsets, self.experts, math.prod(self.batch[keep:]), self.rows),
-            *(*sides, *sizes, out),
+            *(*_sides(a, b), out),
             PRECISION=self.precision,
             **tiles.options(),
+        )
+        return out
+
+    def squares(self, a: Rows, b: Rows) -> Buffer:
+        """The sum of the squares of each group's ``a.T @ b``, in float64."""
+        groups = self.spans.shape[:-1] if self.spans else (*self.batch, self.experts)
+        out = self.program.empty(groups, torch.float64)
+        self.program.triton(
+            gram.squares,
+            out.size,
+            *(self.offsets, self.spans, self.experts, self.rows, *_sides(a, b), out),
+            PRECISION=self.precision,
+            **tiling.gram(self.dtype),
         )
         return out
 
@@ -148,6 +157,17 @@ class Groups:
             **tiles.options(),
             **constants,
         )
+
+
+def _sides(a: Rows, b: Rows) -> list[Any]:
+    """Each one's values, sources and width; and the tokens and choices of one that is gathered."""
+    sizes, sides = (0, 1), []
+    for side in a, b:
+        if isinstance(side, Dispatched):
+            sizes = side.tokens.shape[-2], side.choices
+        stored = side[:2] if isinstance(side, Dispatched) else (side, None)
+        sides += [*stored, side.shape[-1]]
+    return [*sides, *sizes]
 
 
 def _constants(activation: str) -> dict[str, Any]:

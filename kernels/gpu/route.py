@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.gpu import gate, sort
+from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference import route as reference
 from puremoe.kernels.reference.route import Backward, Route, Rule, tokens_for
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
@@ -28,7 +29,7 @@ def forward(a: Route) -> Sequence[Tensor]:
 
 
 def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
-    if b.probs.shape[-1] > _MOST_EXPERTS:
+    if b.probs.shape[-1] > _MOST_EXPERTS or b.needs[1] == SQUARES:
         return reference.backward(b, dx)
     a, given = b.of, contiguous(*b[1:-2], b.of.mask)
     x = tokens_for(b)
@@ -89,7 +90,7 @@ def _to_tokens(
     dx: Buffer | None,
     *given: Buffer,
     rule: Rule,
-    needs: Sequence[bool],
+    needs: Sequence[int],
 ) -> list[Buffer] | None:
     if not gate.fits(x, weight):
         return None

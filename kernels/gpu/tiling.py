@@ -42,6 +42,11 @@ def outer(dtype: torch.dtype, precision: str, width: int) -> Tiling:
     return along_rows(dtype, precision)
 
 
+def gram(dtype: torch.dtype) -> dict[str, Any]:
+    """Its groups are short, or the gradient itself would be the cheaper way."""
+    return {"M": 64, "K": 128 // dtype.itemsize, "num_warps": 4, "num_stages": 3}
+
+
 def copies_rows(width: int) -> bool:
     """Whether to dispatch into memory for a product that is ``width`` wide, or gather inside it.
 

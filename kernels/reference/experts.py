@@ -13,9 +13,10 @@ import torch
 from numpy import ravel_multi_index
 from torch import Tensor
 
+from puremoe.kernels import gram
 from puremoe.kernels.activations import ACTIVATIONS, GATED, activate
 from puremoe.kernels.precision import cast, wide
-from puremoe.kernels.reference.matmul import Batch, accumulator, add_outer, groups
+from puremoe.kernels.reference.matmul import Batch, accumulator, add_outer, groups, no_squares
 
 _RUN_VALUES = 1 << 18
 
@@ -43,7 +44,7 @@ class Backward(NamedTuple):
     d_y: Tensor
     pre: Tensor
     keep: int
-    needs: Sequence[bool]  # The gradients of the first six operands.
+    needs: Sequence[int]  # The gradients of the first six operands; of a matrix, maybe SQUARES.
 
 
 class _Run(NamedTuple):
@@ -66,13 +67,40 @@ class _Run(NamedTuple):
             rows += biases(*owner)  # type: ignore[misc]
         return a
 
-    def add_outer(self, totals: Matrices, a: Tensor, b: Tensor) -> None:
-        for owner, left, right in self.each(a, b):
-            add_outer(totals(*owner), left, right)
-
     def each(self, a: Tensor, b: Tensor) -> Iterator[tuple[tuple[Batch, int], Tensor, Tensor]]:
         sizes = self.sizes
         return zip(self.owners, a.split_with_sizes(sizes), b.split_with_sizes(sizes), strict=True)
+
+
+class _Sum:
+    """The gradient of a matrix or a bias, to which each group adds its ``a.T @ b``."""
+
+    def __init__(self, b: Backward, weight: Tensor) -> None:
+        x, up = b.of.x, b.of.up
+        shape, self.dtype = (*x.shape[: b.keep], *weight.shape[up.ndim - 3 :]), x.dtype
+        self.total = accumulator(x, shape, summed=x.ndim - 2 > b.keep)
+        self.of = _matrices(self.total if weight.ndim == up.ndim else self.total[..., None, :])
+
+    def add(self, run: _Run, a: Tensor, b: Tensor) -> None:
+        for owner, left, right in run.each(a, b):
+            add_outer(self.of(*owner), left, right)
+
+    def result(self) -> Tensor:
+        return cast(self.total, self.dtype)
+
+
+class _Squares:
+    """The sum of that product's squares, for each group."""
+
+    def __init__(self, b: Backward) -> None:
+        self.total = no_squares(b.of.offsets)
+
+    def add(self, run: _Run, a: Tensor, b: Tensor) -> None:
+        for (batch, expert), left, right in run.each(a, b):
+            self.total[(*batch, expert)] = gram.squares(left, right)
+
+    def result(self) -> Tensor:
+        return self.total
 
 
 def forward(a: Experts) -> tuple[Tensor, Tensor]:
@@ -94,17 +122,13 @@ def forward(a: Experts) -> tuple[Tensor, Tensor]:
 def backward(b: Backward) -> list[Tensor]:
     """The gradients that are needed. A weight's is summed over all but ``keep`` batch axes."""
     a, x = b.of, b.of.x
-    own, dtype = a.up.ndim - 3, wide(x.dtype)
+    dtype = wide(x.dtype)
     dx = x.new_zeros(x.shape, dtype=dtype) if b.needs[0] else None
     d_weights = a.weights.new_zeros(a.weights.shape) if b.needs[1] else None
-    totals = [
-        accumulator(x, (*x.shape[: b.keep], *p.shape[own:]), summed=x.ndim - 2 > b.keep)
-        if need and p is not None
-        else None
-        for p, need in zip((a.up, a.up_bias, a.down, a.down_bias), b.needs[2:], strict=True)
+    d_ups, d_up_biases, d_downs, d_down_biases = totals = [
+        None if p is None or not need else _Squares(b) if need == gram.SQUARES else _Sum(b, p)
+        for p, need in zip(a[2:6], b.needs[2:], strict=True)
     ]
-    d_ups, d_downs = (None if total is None else _matrices(total) for total in totals[::2])
-    d_up_biases, d_down_biases = map(_rows, totals[1::2])
     assignments, tokens, scales = _by_row(a.weights, a.sources)
     inputs, cotangents, pres = (tensor.flatten(0, -2) for tensor in (x, b.d_y, b.pre))
     ups, downs = _matrices(a.up), _matrices(a.down)
@@ -120,18 +144,18 @@ def backward(b: Backward) -> list[Tensor]:
                 dots += run.matmul(cast(d_out, dtype), down_biases)[:, 0]
             d_weights.view(-1).index_copy_(0, assignments[run.rows], dots)
         if d_downs:
-            run.add_outer(d_downs, d_out, cast(hidden.mul_(scale), x.dtype))
+            d_downs.add(run, d_out, cast(hidden.mul_(scale), x.dtype))
         if d_down_biases:
-            run.add_outer(d_down_biases, scale, d_out)
+            d_down_biases.add(run, scale, d_out)
         d_pre = cast(d_pre, x.dtype)
         if d_ups:
-            run.add_outer(d_ups, d_pre, inputs.index_select(0, token))
+            d_ups.add(run, d_pre, inputs.index_select(0, token))
         if d_up_biases:
-            run.add_outer(d_up_biases, x.new_ones(len(d_pre), 1), d_pre)
+            d_up_biases.add(run, x.new_ones(len(d_pre), 1), d_pre)
         if dx is not None:
             _add_rows(dx, token, cast(run.matmul(d_pre, ups), dtype))
-    grads = dx, d_weights, *totals
-    return [g if g is d_weights else cast(g, x.dtype) for g in grads if g is not None]
+    per_token = None if dx is None else cast(dx, x.dtype), d_weights
+    return [*(g for g in per_token if g is not None), *(x.result() for x in totals if x)]
 
 
 def _through_activation(pre: Tensor, g: Tensor, activation: str) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast
+from puremoe.kernels import gram
+from puremoe.kernels.precision import cast, double_device
 
 Batch = tuple[Any, ...]  # Integers, which go on to index tensors together with slices.
 
@@ -46,6 +47,19 @@ def grouped_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
     for batch, expert, span in groups(offsets):
         add_outer(out[(*batch[:keep], expert)], a[(*batch, span)], b[(*batch, span)])
     return out.to(a.dtype)
+
+
+def grouped_squares(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """For each group of each batch, the sum of the squares of ``grouped_outer``'s matrix."""
+    out = no_squares(offsets)
+    for batch, expert, span in groups(offsets):
+        out[(*batch, expert)] = gram.squares(a[(*batch, span)], b[(*batch, span)])
+    return out
+
+
+def no_squares(offsets: Tensor) -> Tensor:
+    shape = *offsets.shape[:-1], offsets.shape[-1] - 1
+    return offsets.new_zeros(shape, dtype=torch.float64, device=double_device(offsets.device))
 
 
 def accumulator(like: Tensor, shape: tuple[int, ...], *, summed: bool) -> Tensor:

@@ -23,7 +23,7 @@ class Backward(NamedTuple):
     d_mean: Tensor
     tokens: Tensor
     keep: int
-    needs: Sequence[bool]
+    needs: Sequence[int]
 
 
 def forward(a: Means) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from puremoe.kernels import dense
+from puremoe.kernels import dense, gram
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.sort import sort_all, sort_unchecked
 
@@ -59,7 +59,7 @@ class Backward(NamedTuple):
     weights: Tensor
     experts: Tensor
     keep: int
-    needs: Sequence[bool]  # The gradients of x and of the gate.
+    needs: Sequence[int]  # The gradients of x and of the gate.
 
 
 def forward(a: Route) -> Routed:
@@ -171,9 +171,14 @@ def tokens_for(b: Backward) -> Tensor:
 
 
 def through_gate(
-    b: Backward, x: Tensor, g: Tensor, dx: Tensor | None, product: dense.Product = dense.matmul
+    b: Backward,
+    x: Tensor,
+    g: Tensor,
+    dx: Tensor | None,
+    product: dense.Product = dense.matmul,
+    wide_product: dense.Product = gram.wide_matmul,
 ) -> list[Tensor]:
-    """The rest of ``backward``. Without ``dx``, it is differentiable if ``product`` is."""
+    """The rest of ``backward``. Without ``dx``, it is differentiable if the products are."""
     if (gate := b.of.gate) is None:
         return [g] if b.needs[0] else []
     if dx is not None and gate.ndim == 2 and x.dtype == gate.dtype:
@@ -182,6 +187,8 @@ def through_gate(
         own = dense.input_gradient(product, g, gate, x.dtype)
         dx = own if dx is None else dx.add_(own)
     grads = [] if dx is None else [dx]
-    if b.needs[1]:
+    if b.needs[1] == gram.SQUARES:
+        grads.append(gram.squares(g, x, wide_product))
+    elif b.needs[1]:
         grads.append(dense.weight_gradient(product, g, x, b.keep, gate.dtype))
     return grads

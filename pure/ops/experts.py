@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.activations import activate, activate_with_pullback
+from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.pure.ops.fused import LATER, LastUse, Results, fused
-from puremoe.pure.ops.matmul import matmul_p, outer_p
+from puremoe.pure.ops.matmul import matmul_p, outer_p, squares_p
 from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
 
 WEIGHTS = {"up": 3, "up_bias": 2, "down": 3, "down_bias": 2}
@@ -37,15 +38,23 @@ def unfused_backward(b: Backward) -> list[Tensor]:
     hidden, pull_back = activate_with_pullback(pre, a.activation)
     d_out = gather_p(b.d_y, a.weights, *plan)
     d_pre = pull_back(matmul_p(d_out, a.down.mT, offsets))
+
+    def of_matrix(need: int, *factors: Tensor) -> Tensor:
+        return squares_p(*factors) if need == SQUARES else outer_p(*factors, b.keep)
+
     grads: tuple[Callable[[], Tensor], ...] = (
         lambda: combine_p(matmul_p(d_pre, a.up.mT, offsets), None, *plan),
         lambda: row_dot_p(b.d_y, affine(hidden, a.down, a.down_bias, offsets), *plan),
-        lambda: outer_p(d_pre, rows, offsets, b.keep),
+        lambda: of_matrix(b.needs[2], d_pre, rows, offsets),
         lambda: outer_p(d_pre, _ones(rows), offsets, b.keep).squeeze(-1),
-        lambda: outer_p(d_out, hidden, offsets, b.keep),
+        lambda: of_matrix(b.needs[4], d_out, hidden, offsets),
         lambda: outer_p(d_out, _ones(rows), offsets, b.keep).squeeze(-1),
     )
     return [grad() for grad, need in zip(grads, b.needs, strict=True) if need]
+
+
+def mean_rows(sources: Tensor, up: Tensor) -> dict[str, float]:
+    return dict.fromkeys(("up", "down"), sources.shape[-1] / up.shape[-3])
 
 
 def fake(a: Experts) -> Results:
@@ -66,6 +75,7 @@ experts_p: Callable[[Experts], Results] = fused(
     results=2,
     gradients=("x", "weights", "up", "up_bias", "down", "down_bias"),
     weights=WEIGHTS,
+    rows=lambda b: mean_rows(b.of.sources, b.of.up),
     fake=fake,
     unfused=_unfused,
     save=_save,

@@ -16,16 +16,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from puremoe.kernels import backend, spent
+from puremoe.kernels import backend, gram, spent
+from puremoe.kernels.precision import double
 from puremoe.pure import internals
-from puremoe.pure.primitive import Rule, fold_batch, primitive
+from puremoe.pure.primitive import Rule, Tally, fold_batch, primitive
 
 Forward = TypeVar("Forward", bound=tuple[Any, ...])
 Backward = TypeVar("Backward", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
 
 LATER: Any = None  # Stands for a cotangent in what is saved.
-_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[bool]: "bool[]"}
+_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[int]: "int[]"}
 
 
 class LastUse:
@@ -70,6 +71,7 @@ def fused(
     unfused: Callable[[Forward], Results],
     save: Callable[[Callable[[Forward], Results], Forward], tuple[Results, Backward, Any]],
     unfused_backward: Callable[[Backward], list[Tensor]],
+    rows: Callable[[Backward], Mapping[str, float]] = lambda _: {},
     kernels: ModuleType | None = None,
 ) -> Callable[[Forward], Results]:
     """Define the operation on the kernels ``forward`` and ``backward`` of the job ``name``.
@@ -83,6 +85,8 @@ def fused(
         weights: Those that a batch may share, with the number of their axes.
         save: ``(run, operands)`` gives the results, the backward pass's operands with ``LATER``
             for its cotangents, and a ``LastUse`` or ``None``.
+        rows: For the weights whose need may be ``SQUARES``, the rows that a matrix meets on
+            average. The backward pass then gives a float64 sum for each matrix.
         kernels: Takes the place of the backends' modules.
     """
     names, back_names = [*_fields(forward)], [*_fields(backward)]
@@ -104,24 +108,40 @@ def fused(
         return backward_op(*folded, keep + 1, needs), at
 
     def fake_backward(*args: Any) -> list[Tensor]:
-        kept = args[x_at].shape[: args[-2]]
-        return [
-            args[i].new_empty((*kept, *args[i].shape[-ranks[i] :]) if i in ranks else args[i].shape)
-            for i, need in zip(varied, args[-1], strict=True)
-            if need
-        ]
+        def one(x: Tensor, rank: int | None, need: int) -> Tensor:
+            shape = (*args[x_at].shape[: args[-2]], *x.shape[-rank:]) if rank else x.shape
+            return double(x.new_empty(shape[:-2])) if need == gram.SQUARES else x.new_empty(shape)
+
+        pairs = zip(varied, args[-1], strict=True)
+        return [one(args[i], ranks.get(i), need) for i, need in pairs if need]
 
     def run_and_save(run: Rule, _: Any, *args: Any) -> tuple[Results, Sequence[Any]]:
         out, saved, last_use = save(lambda operands: run(*_flat(operands)), pack(args))
         return out, (last_use, *_flat(saved)[:-1])
 
-    def vjp(needs: Sequence[bool], given: Sequence[Any], last_use: Any, *saved: Any) -> list[Any]:
-        wanted = (*[needs[i] for i in varied],)
+    def vjp(needs: Sequence[Any], given: Sequence[Any], last_use: Any, *saved: Any) -> list[Any]:
+        wanted = [1 if needs[i] else 0 for i in varied]
         if cotangents == 1 and given[0] is None:  # Only constants were used.
             return []
         args = *saved[: len(names)], *given[:cotangents], *saved[first_residual:], wanted
+        squared = squarable(needs, args) if Tally in map(type, needs) else ()
+        for i in squared:
+            wanted[varied.index(i)] = gram.SQUARES
         found = spent.offering(last_use and last_use.offer(saved[-2], given), backward_op, *args)
-        return _spread(found, [i for i in varied if needs[i]], len(names))
+        grads = _spread(found, [i for i in varied if needs[i]], len(names))
+        for i in squared:
+            needs[i].total, grads[i] = grads[i].sum(), None
+        return grads
+
+    def squarable(needs: Sequence[Any], args: Sequence[Any]) -> list[int]:
+        if args[x_at].ndim - 2 > args[-2]:  # A matrix meets the rows of several batches.
+            return []
+        return [
+            i
+            for weight, count in rows(pack_back(args)).items()
+            if isinstance(needs[i := names.index(weight)], Tally)
+            and gram.pays(count, *args[i].shape[-2:])
+        ]
 
     def backward_unfused(*args: Any) -> list[Tensor]:
         return unfused_backward(pack_back(args))
@@ -151,7 +171,7 @@ def _vjp_through(unfused: Rule) -> Rule:
 
     def vjp(needs: Sequence[bool], cotangents: Sequence[Tensor | None], *args: Any) -> list[Any]:
         args, given = (*map(internals.without_ended, args),), iter(cotangents)
-        used = [was_computed and next(given) is not None for was_computed in args[-1]]
+        used = [need if need and next(given) is not None else 0 for need in args[-1]]
         varied = [i for i, need in enumerate(needs) if need]
 
         def backward(*values: Tensor) -> list[Tensor]:

@@ -40,6 +40,7 @@ layer_p: Callable[[Layer], Results] = fused(
     results=len(Routed._fields) + 2,
     gradients=("x", "gate", "up", "up_bias", "down", "down_bias"),
     weights={"gate": 2, **experts.WEIGHTS},
+    rows=lambda b: {"gate": b.probs.shape[-2], **experts.mean_rows(b.sources, b.of.up)},
     fake=lambda a: in_a_row(a, route.fake, experts.fake),
     unfused=lambda a: in_a_row(a, route.route_p, experts.experts_p),
     save=_save,

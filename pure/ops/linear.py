@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import dense
+from puremoe.kernels import dense, gram
 from puremoe.kernels.precision import cast, is_autocasting, wide
-from puremoe.pure.primitive import Operation, fold_batch, primitive
+from puremoe.pure.primitive import Operation, Tally, fold_batch, primitive
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -28,6 +28,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _linear_p(a, b.mT, a.dtype)
 
 
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return wide_linear(a, b.mT)
+
+
+def outer_squares(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of the squares of all of ``a.mT @ b``, in float64."""
+    return gram.squares(a, b, wide_matmul).sum()
+
+
 def _batch(
     size: int, in_dims: Sequence[int | None], x: Tensor, weight: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, int]:
@@ -35,8 +44,12 @@ def _batch(
     return _linear_p(*folded), at
 
 
-def _vjp(needs: Sequence[bool], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
+def _vjp(needs: Sequence[Any], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> list[Any]:
     g = cast(g, dense.common_dtype(x, weight))
+    if isinstance(needs[1], Tally):
+        a, b = (y.flatten(weight.ndim - 2, -2) for y in (g, x))
+        if gram.pays(a.shape[-2], *weight.shape[-2:]):
+            needs[1].total, needs = outer_squares(a, b), (needs[0], False)
     # The primitive costs the host more, and is needed only to keep autocast out.
     product = matmul if is_autocasting(g.device) else torch.matmul
     return [

@@ -6,12 +6,14 @@ shared weights are never copied.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels import backend
-from puremoe.kernels.precision import autocast
+from puremoe.kernels import backend, gram
+from puremoe.kernels.precision import autocast, cast, double
+from puremoe.kernels.reference.matmul import no_squares
 from puremoe.pure import checks
 from puremoe.pure.primitive import Operation, batch_in_front, fold_batch, multilinear, primitive
 
@@ -31,6 +33,27 @@ def _fake_outer(a: Tensor, b: Tensor, offsets: Tensor, keep: int) -> Tensor:
     return a.new_empty((*a.shape[:keep], offsets.shape[-1] - 1, a.shape[-1], b.shape[-1]))
 
 
+def _weight_squares(g: Tensor, rows: Tensor, weight: Any, offsets: Tensor) -> Tensor | None:
+    *batch, experts, height, width = weight.shape
+    is_shared = offsets.ndim - 1 > len(batch)  # Then a matrix meets several groups.
+    if is_shared or not gram.pays(rows.shape[-2] / max(experts, 1), height, width):
+        return None
+    return squares_p(g, rows, offsets).sum()
+
+
+def _squares_unfused(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return double(outer_p(a, b, offsets, offsets.ndim - 1)).square().sum((-2, -1))
+
+
+def _squares_vjp(
+    needs: Sequence[bool], g: Tensor, a: Tensor, b: Tensor, offsets: Tensor
+) -> list[Tensor | None]:
+    twice = cast(2 * g, a.dtype).to(a.device)[..., None, None]
+    slope = twice * outer_p(a, b, offsets, offsets.ndim - 1)
+    pairs = (b, slope), (a, slope.mT)
+    return [matmul_p(*pair, offsets) if needs[i] else None for i, pair in enumerate(pairs)]
+
+
 matmul_p: Operation = multilinear(
     "grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
     kernel=lambda rows, *args: backend.load("matmul", rows.device).grouped_matmul(rows, *args),
@@ -40,6 +63,7 @@ matmul_p: Operation = multilinear(
         lambda g, rows, weight, offsets: matmul_p(g, weight.mT, offsets),
         lambda g, rows, weight, offsets: outer_p(g, rows, offsets, len(weight.shape) - 3),
     ),
+    squares={1: _weight_squares},
 )
 
 # Sums over all but the first ``keep`` batch axes.
@@ -52,6 +76,16 @@ outer_p: Operation = multilinear(
         lambda g, a, b, offsets, _: matmul_p(b, g, offsets),
         lambda g, a, b, offsets, _: matmul_p(a, g.mT, offsets),
     ),
+)
+
+# The sum of the squares of each of the matrices that ``outer_p`` would give, keeping all axes.
+squares_p: Operation = primitive(
+    "grouped_squares(Tensor a, Tensor b, Tensor offsets) -> Tensor",
+    kernel=lambda a, *args: backend.load("matmul", a.device).grouped_squares(a, *args),
+    fake=lambda a, b, offsets: no_squares(offsets),
+    batch=batch_in_front(lambda: squares_p),
+    vjp=_squares_vjp,
+    unfused=_squares_unfused,
 )
 
 _offsets_p: Operation = primitive(

@@ -18,7 +18,7 @@ from puremoe.kernels.reference.route import (
     weigh,
 )
 from puremoe.pure.ops.fused import Results, fused
-from puremoe.pure.ops.linear import matmul, wide_linear
+from puremoe.pure.ops.linear import matmul, wide_linear, wide_matmul
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 
@@ -59,7 +59,7 @@ def _save(run: Callable[[Route], Results], a: Route) -> tuple[Results, Backward,
 
 
 def unfused_backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
-    grads = through_gate(b, tokens_for(b), logits_gradient(b), None, matmul)
+    grads = through_gate(b, tokens_for(b), logits_gradient(b), None, matmul, wide_matmul)
     return grads if dx is None else [grads[0] + dx, *grads[1:]]
 
 
@@ -71,6 +71,7 @@ route_p: Callable[[Route], Results] = fused(
     results=len(Routed._fields),
     gradients=("x", "gate"),
     weights={"gate": 2},
+    rows=lambda b: {"gate": b.probs.shape[-2]},
     fake=fake,
     unfused=_unfused,
     save=_save,

@@ -313,7 +313,7 @@ def _leaves(outputs: Sequence[Any]) -> list[Tensor]:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [edge[0] for edge in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return [x for x in map(internals.leaf_of, seen) if x is not None]
 
 
 def _label() -> str:

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from puremoe.kernels.gpu import experts, matmul, means, permute, route, sketch, sort
+from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.kernels.reference.means import Backward as MeansBackward
 from puremoe.kernels.reference.means import Means
@@ -58,6 +59,7 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False, batch=(
     a = Experts(x, weights, up, biases[0], down, biases[1], *plan, activation, True)
     y, pre = experts.forward(a)
     experts.backward(Backward(a, y, pre, len(batch), [True, True, True, biased, True, biased]))
+    experts.backward(Backward(a, y, pre, len(batch), [True, True, SQUARES, False, SQUARES, False]))
 
 
 def permutations(dtype, width):

@@ -122,3 +122,20 @@ def test_an_example_without_a_finite_gradient_adds_nothing(bad, chunk_size, devi
     torch.testing.assert_close(total, torch.tensor([0.6, 0.8], device=device))
     assert norms.isfinite().tolist() == [False, True, False]
     assert not pm.clipped_grad_sum(loss, w, examples[::2], max_norm=1)[0].any()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("count", [3, 0])
+def test_aux_and_frozen_leaves(count, chunk_size):
+    def loss(params, x):
+        return (params["w"] + 100 * params["base"]) @ x, {"twice": 2 * x}
+
+    params = {"w": torch.ones(2), "base": torch.ones(2)}
+    x = torch.tensor([[3.0, 4.0], [0.0, 0.5], [-6.0, 8.0]])[:count]
+    options = {"has_aux": True, "frozen": {"w": False, "base": True}, "chunk_size": chunk_size}
+    norms, aux = torch.tensor([5.0, 0.5, 10.0])[:count], {"twice": 2 * x}
+    close(pm.per_example_grad_norms(loss, params, x, **options), (norms, aux))
+    total, *others = pm.clipped_grad_sum(loss, params, x, max_norm=1.0, **options)
+    close((total["w"], others), (torch.tensor([0.0, 2.1 if count else 0.0]), [norms, aux]))
+    adamw = pm.adamw(0.1, weight_decay=0.5)
+    assert torch.equal(adamw.step(params, total, adamw.init(params))[0]["base"], params["base"])

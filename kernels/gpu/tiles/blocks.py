@@ -76,3 +76,22 @@ def token_of(
 ) -> tensor:
     """The token that each row was dispatched from, numbered across batches."""
     return batch * tokens + tl.load(sources + row, live, other=0) // choices
+
+
+@triton.jit
+def next_rows(
+    x: tensor,
+    sources: tensor,
+    span: tl.tuple,
+    column: tensor,
+    width: tensor,
+    K: constexpr,
+    N: constexpr,
+) -> tensor:
+    """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN."""
+    start, end, k, batch, tokens, choices = span
+    rows = start + k + tl.arange(0, K)
+    live = rows < end
+    if sources is not None:
+        rows = token_of(sources, rows, live, batch, tokens, choices)
+    return load(x, width, rows, live, column + tl.arange(0, N), width)

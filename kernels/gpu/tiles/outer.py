@@ -7,10 +7,9 @@ from triton.language import constexpr, tensor
 from puremoe.kernels.gpu.tiles.blocks import (
     accumulator,
     halves,
-    load,
     multiply_add,
+    next_rows,
     store,
-    token_of,
 )
 from puremoe.kernels.gpu.tiles.schedule import group_rows, in_bands
 
@@ -49,30 +48,11 @@ def outer(
         start, end = group_rows(offsets, batch * experts + matrix % experts, experts, rows)
         for k in range(0, end - start, K):
             span = start, end, k, batch, tokens, choices
-            left = _rows(a, a_sources, span, m, height, K, M)
-            right = _rows(b, b_sources, span, n, width, K, N)
+            left = next_rows(a, a_sources, span, m, height, K, M)
+            right = next_rows(b, b_sources, span, n, width, K, N)
             total = multiply_add(left.T, right, total, PRECISION)
     out += matrix.to(tl.int64) * height * width
     outs, ins = m + tl.arange(0, M), n + tl.arange(0, N // 2)
     first, second = halves(total)
     store(out, width, outs, outs < height, ins, width, first)
     store(out, width, outs, outs < height, ins + N // 2, width, second)
-
-
-@triton.jit
-def _rows(
-    x: tensor,
-    sources: tensor,
-    span: tl.tuple,
-    column: tensor,
-    width: tensor,
-    K: constexpr,
-    N: constexpr,
-) -> tensor:
-    """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN."""
-    start, end, k, batch, tokens, choices = span
-    rows = start + k + tl.arange(0, K)
-    live = rows < end
-    if sources is not None:
-        rows = token_of(sources, rows, live, batch, tokens, choices)
-    return load(x, width, rows, live, column + tl.arange(0, N), width)
