@@ -83,7 +83,9 @@ def remat_row(name: str, shape: Shape, *, graph: bool) -> dict[str, Any]:
     steps = {on: pm.cuda_graph(step, donate=(0, 1)) if graph else step for on in (False, True)}
     times: dict[bool, list[float]] = {False: [], True: []}
     for on in [False, True, True, False] * (50 if shape.dim > 512 else 100):
-        with nullcontext() if on else mock.patch.object(recompute, "Witness", lambda _: None):
+        with (
+            nullcontext() if on else mock.patch.object(recompute, "Witness", lambda *_, **__: None)
+        ):
             torch.cuda.synchronize()
             start = time.perf_counter()
             steps[on](params, state, x)

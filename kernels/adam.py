@@ -24,7 +24,8 @@ def update_in_place(
         _run(table, scalars, options)
     else:
         outputs = [list(map(dense, column)) for column in inputs[1:]]
-        _run(tabulate([inputs[0], *outputs], outputs), scalars, options)
+        table = tabulate([inputs[0], *outputs], outputs, batched=scalars.steps.ndim > 0)
+        _run(table, scalars, options)
         for column, results in zip(inputs[1:], outputs, strict=True):
             for x, result in zip(column, results, strict=True):
                 if result is not x:

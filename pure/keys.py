@@ -13,13 +13,17 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
-from puremoe.pure.checks import refuse_dtensor
+from puremoe.pure.assertion import provided
+from puremoe.pure.checks import Checker, refuse_dtensor
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
 
 Shape = Sequence[int] | int
 Device = torch.device | str | None
 
 _DRAW, _SPLIT, _FOLD = range(3)  # Streams, so that a key's numbers and children are unrelated.
+
+_BAD_SPAN = "randint: high - low must be from 1 to 2^40, or a power of two up to 2^62"
+_NO_DISTRIBUTION = "categorical: some logits are NaN or +inf, or all of a row are -inf"
 
 _philox: Operation = primitive(
     "philox(Tensor keys, SymInt blocks, int stream) -> Tensor",
@@ -109,6 +113,86 @@ def bernoulli(
     if heads.shape != draws.shape:  # Its entries would share draws.
         raise ValueError(f"bernoulli: p must broadcast to {list(draws.shape)}; leave shape out")
     return heads
+
+
+def randint(
+    key: Tensor,
+    shape: Shape,
+    low: int | Tensor,
+    high: int | Tensor,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw int64s from ``[low, high)``. The bounds broadcast to ``shape``.
+
+    There may be up to 2^40 values to choose from, or any power of two up to 2^62.
+
+    >>> randint(key(0), [4], 1, 7)
+    tensor([4, 6, 2, 2])
+    """
+    for name, bound in ("low", low), ("high", high):
+        if isinstance(bound, Tensor):
+            Checker("randint").integer(name, bound)
+            device = bound.device if device is None else device
+        elif not isinstance(bound, (int, np.integer, torch.SymInt)):
+            raise ValueError(f"randint: {name} is {bound!r}, but must be an integer")
+    low, high = (cast(x, torch.int64) if isinstance(x, Tensor) else x for x in (low, high))
+    draws, span = _integers("randint", key, shape, 62, device), high - low
+    # Beyond these spans, the remainder would favour the lower values by more than 2^-22.
+    is_even = (
+        (high > low) & (span > 0) & (span <= 2**62) & ((span <= 2**40) | (span & span - 1 == 0))
+    )
+    if isinstance(span, Tensor):
+        span = provided(span, is_even, _BAD_SPAN).to(draws.device)
+    elif not is_even:
+        raise ValueError(_BAD_SPAN)
+    result = draws % span + low
+    if result.shape != draws.shape:  # Its entries would share draws.
+        raise ValueError(f"randint: low and high must broadcast to {list(draws.shape)}")
+    return result
+
+
+def permutation(key: Tensor, x: int | Tensor, *, dim: int = 0, device: Device = None) -> Tensor:
+    """Shuffle ``x`` along ``dim``. A number stands for ``arange(x)``.
+
+    >>> permutation(key(0), 5)
+    tensor([4, 1, 2, 3, 0])
+    """
+    if not isinstance(x, Tensor):
+        if not isinstance(x, torch.SymInt):
+            Checker("permutation").count("x", x, least=0)
+        return _integers("permutation", key, [x], 62, device).argsort(stable=True)
+    refuse_dtensor("permutation", "x", x)
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"permutation: x has shape {list(x.shape)}, with no axis {dim}")
+    x = x.to(device=device)
+    return x.index_select(dim, permutation(key, x.shape[dim], device=x.device))
+
+
+def categorical(
+    key: Tensor, logits: Tensor, shape: Shape | None = None, *, dim: int = -1
+) -> Tensor:
+    """Draw indices along ``dim``, with the probabilities ``logits.softmax(dim)``.
+
+    ``shape`` defaults to the other axes of ``logits``, which must broadcast to it.
+
+    >>> categorical(key(0), torch.tensor([0.0, -torch.inf, 1.0]), [6])
+    tensor([2, 2, 2, 2, 0, 2])
+    """
+    check = Checker("categorical")
+    check.floating("logits", logits)
+    if not -logits.ndim <= dim < logits.ndim or logits.shape[dim] == 0:
+        raise check.fail(f"logits has shape {list(logits.shape)}, with no choices along {dim}")
+    logits = cast(logits.detach().movedim(dim, -1), wide(logits.dtype))
+    shape = logits.shape[:-1] if shape is None else (shape,) if isinstance(shape, int) else shape
+    bits, full = 52 if logits.dtype == torch.float64 else 23, (*shape, logits.shape[-1])
+    odd = 2 * _integers("categorical", key, full, bits, logits.device) + 1  # Never at an end.
+    gumbel = -(-(odd.to(logits.dtype) / 2 ** (bits + 1)).log()).log()
+    best = logits.amax(-1, keepdim=True)  # Beside a large logit, the noise would be rounded away.
+    scores = logits - provided(best, best.isfinite(), _NO_DISTRIBUTION) + gumbel
+    if scores.shape != full:  # Its entries would share draws.
+        raise check.fail(f"logits must broadcast to {list(full)}; leave shape out")
+    return scores.argmax(-1)
 
 
 def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,17 @@
 from puremoe import interop, pickles, plot  # noqa: F401
 from puremoe.arrays import from_numpy, to_numpy
 from puremoe.checkpoint import load, save
-from puremoe.pure.keys import bernoulli, fold_in, key, normal, split, uniform
+from puremoe.pure.keys import (
+    bernoulli,
+    categorical,
+    fold_in,
+    key,
+    normal,
+    permutation,
+    randint,
+    split,
+    uniform,
+)
 from puremoe.pure.layer.config import Gated, MoEConfig, init_moe
 from puremoe.pure.layer.experts import apply_experts
 from puremoe.pure.layer.losses import balance_loss, load_importance_loss, sparsity_loss, z_loss
@@ -25,9 +35,13 @@ from puremoe.pure.optim import (
     clip_by_global_norm,
     constant_schedule,
     cosine_schedule,
+    ema,
     global_norm,
     init_loss_scale,
+    muon,
+    muon_adamw,
     optimizer,
+    partition,
     sgd,
     update_loss_scale,
     warmup_schedule,
@@ -68,6 +82,7 @@ from puremoe.transforms import (
     cuda_graph,
     per_example_grad_norms,
     remat,
+    scan,
     value_and_grad,
 )
 from puremoe.transforms.sharding import (
@@ -115,6 +130,7 @@ __all__ = [
     "axis_size",
     "balance_loss",
     "bernoulli",
+    "categorical",
     "check_gradients",
     "clip_by_global_norm",
     "clipped_grad_sum",
@@ -124,6 +140,7 @@ __all__ = [
     "cuda_graph",
     "dense_dispatch",
     "dispatch",
+    "ema",
     "fold_in",
     "from_dtensor",
     "from_numpy",
@@ -138,9 +155,13 @@ __all__ = [
     "moe",
     "moe_specs",
     "move_experts",
+    "muon",
+    "muon_adamw",
     "normal",
     "optimizer",
+    "partition",
     "per_example_grad_norms",
+    "permutation",
     "place_experts",
     "plan",
     "plot",
@@ -153,12 +174,14 @@ __all__ = [
     "pvary",
     "queue_slots",
     "ragged_all_to_all",
+    "randint",
     "remat",
     "reshard",
     "reshard_plan",
     "route",
     "routing_stats",
     "save",
+    "scan",
     "sgd",
     "shard",
     "shard_map",

@@ -2,6 +2,7 @@
 
 from puremoe.transforms.capture import cuda_graph
 from puremoe.transforms.gradients import value_and_grad
+from puremoe.transforms.loops import scan
 from puremoe.transforms.microbatches import accumulate
 from puremoe.transforms.per_example import clipped_grad_sum, per_example_grad_norms
 from puremoe.transforms.recompute import remat
@@ -12,5 +13,6 @@ __all__ = [
     "cuda_graph",
     "per_example_grad_norms",
     "remat",
+    "scan",
     "value_and_grad",
 ]

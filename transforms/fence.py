@@ -21,10 +21,10 @@ class Fence:
     ``records=False`` they are constants, and only the closure is checked.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], *, records: bool) -> None:
-        self._levels = internals.levels()
+    def __init__(self, who: str, tensors: Sequence[Tensor], *, records: bool) -> None:
+        self._who, self._levels = who, internals.levels()
         if records:
-            pairs = zip(tensors, internals.apply(_Refuse, *tensors), strict=True)
+            pairs = zip(tensors, internals.apply(_Refuse, who, *tensors), strict=True)
             self._inputs = [y if internals.is_recorded(x) else y.detach() for x, y in pairs]
         else:
             self._inputs = [internals.unwrapped(x).detach() for x in tensors]
@@ -42,8 +42,8 @@ class Fence:
         ]
         if any(x.escapes for x in records) or any(map(internals.is_mapped, outputs)):
             raise ValueError(
-                "remat: the function closes over a tensor that is being differentiated or mapped, "
-                "which the backward pass could not follow. Pass that tensor as an argument."
+                f"{self._who}: the function closes over a tensor that is being differentiated or "
+                "mapped, which the backward pass could not follow. Pass that tensor as an argument."
             )
         return [internals.unwrapped(y).detach() for y in outputs], records
 
@@ -97,20 +97,21 @@ def _by_level(tensors: Sequence[Tensor]) -> dict[int, dict[int, Tensor]]:
 class _Refuse(torch.autograd.Function):
     @staticmethod
     @internals.with_signature
-    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(who: str, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(x.detach() for x in tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.who = inputs[0]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> NoReturn:
         raise ValueError(
-            "remat: a gradient has reached a tensor that the function stored, as in an attribute "
-            "or a list. Only what it returns can be differentiated, so return that tensor."
+            f"{ctx.who}: a gradient has reached a tensor that the function stored, as in an "
+            "attribute or a list. Only what it returns can be differentiated, so return it."
         )
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *tensors: Tensor) -> tuple[Any, Any]:
-        return internals.apply(_Refuse, *tensors), (None,) * len(tensors)
+    def vmap(info: Any, in_dims: Any, who: str, *tensors: Tensor) -> tuple[Any, Any]:
+        return internals.apply(_Refuse, who, *tensors), (None,) * len(tensors)

@@ -7,6 +7,7 @@ meshes, autocast state and ``vmap`` with it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ from puremoe.transforms.witness import Witness
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
+class Checks(Enum):
+    """What shows that a function may be run again, beside a look at its closure."""
+
+    ALL = auto()  # Its first run is recorded, which also shows what it stores and reads.
+    RESULTS = auto()
+    NONE = auto()
+
+
 def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     """Save memory: keep only the arguments of ``f``, and run it again in the backward pass.
 
@@ -53,7 +62,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     def rematerialised(*args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
-            return _call(f, args, kwargs, True)
+            return recomputed("remat", f, args, kwargs, Checks.ALL)
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
@@ -64,23 +73,29 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     return rematerialised
 
 
-@internals.untraced
-def _call(
-    f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], records: bool
-) -> Tree:
+def may_recompute() -> bool:
     # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
-    if not torch.is_grad_enabled() or internals.in_forward_mode() or internals.in_functionalize():
+    is_hidden = internals.in_forward_mode() or internals.in_functionalize()
+    return torch.is_grad_enabled() and not is_hidden
+
+
+@internals.untraced
+def recomputed(
+    who: str, f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], checks: Checks
+) -> Tree:
+    """Call ``f`` under ``remat``."""
+    if not may_recompute():
         return f(*args, **kwargs)
     # Simulated ranks are told apart by mapped tensors, which makes those arguments too.
     tensors, template = take_tensors((args, kwargs, mesh.frames()))
     if not any(map(internals.is_recorded, tensors)):
         return f(*args, **kwargs)
     # The mesh tracks f when it is run below, and must not take the whole call for one operation.
-    return tracking.untracked(_recorded, f, tensors, template, records)
+    return tracking.untracked(_recorded, who, f, tensors, template, checks)
 
 
 def _recorded(
-    f: Callable[..., Tree], tensors: list[Tensor], template: Template, records: bool
+    who: str, f: Callable[..., Tree], tensors: list[Tensor], template: Template, checks: Checks
 ) -> Tree:
     autocast = ambient.autocast_state({x.device for x in tensors})
     results: list[Template] = []
@@ -97,15 +112,18 @@ def _recorded(
         return outputs
 
     dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
-    guards = _Guards(Fence(tensors, records=records), Witness(dtypes) if records else None)
+    records = checks is Checks.ALL
+    witness = None if checks is Checks.NONE else Witness(who, dtypes, records=records)
+    guards = _Guards(who, Fence(who, tensors, records=records), witness)
     outputs = internals.apply(_Recompute, guards, flat, *tensors)
     result = results[0].fill(outputs)
-    check_no_hidden_tensor("remat", result, template.leaves)  # It would have no gradient.
+    check_no_hidden_tensor(who, result, template.leaves)  # It would have no gradient.
     return result
 
 
 @dataclass(frozen=True)
 class _Guards:
+    who: str
     fence: Fence
     witness: Witness | None
 
@@ -119,13 +137,14 @@ class _Recompute(torch.autograd.Function):
         outputs, records = guards.fence.run(f)
         if ambient.generator_states(devices) != generators:
             raise ValueError(
-                "remat: the function draws from torch's global generator, so running it again "
-                "would give other numbers. Pass it a key, and draw with pm.bernoulli or the like."
+                f"{guards.who}: the function draws from torch's global generator, so running it "
+                "again would give other numbers. Pass it a key, and draw with pm.bernoulli or the "
+                "like."
             )
         if internals.versions(tensors) != versions:
             raise ValueError(
-                "remat: the function writes to an argument, so running it again would give "
-                "another result. Use operations that are not in place."
+                f"{guards.who}: the function writes to an argument, so running it again would give "
+                "another result. Use operations that are not in place, and do not donate."
             )
         if guards.witness:
             guards.witness.see(outputs, records)
@@ -134,7 +153,7 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         guards, ctx.f, *tensors = inputs
-        ctx.witness = guards.witness
+        ctx.who, ctx.witness = guards.who, guards.witness
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
@@ -163,7 +182,8 @@ class _Recompute(torch.autograd.Function):
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
-        grads = dict(zip(wanted, _call(gradients, args, {}, False), strict=True))
+        found = recomputed(ctx.who, gradients, args, {}, Checks.NONE)
+        grads = dict(zip(wanted, found, strict=True))
         for i, tally in tallies.items():
             tally.total = grads.pop(i)
         return None, None, *map(grads.get, range(len(needs)))

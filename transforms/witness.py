@@ -18,7 +18,7 @@ from puremoe.pure.assertion import require
 from puremoe.transforms.fence import Record
 
 _DIFFERS = (
-    "remat: the function's second run gave another result than its first, or other derivatives. "
+    "the function's second run gave another result than its first, or other derivatives. "
     "It reads a global, an attribute, a container or a tensor that has since changed. Pass that "
     "value as an argument."
 )
@@ -33,7 +33,8 @@ Constants = tuple[dict[Any, float], dict[Any, Tensor]]
 class Witness:
     """Remembers a first run. ``dtypes`` are those that the function may compute in."""
 
-    def __init__(self, dtypes: Iterable[Any]) -> None:
+    def __init__(self, who: str, dtypes: Iterable[Any], *, records: bool) -> None:
+        self.message, self.records = f"{who}: {_DIFFERS}", records
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
         self.constants: dict[tuple[str, ...], Constants] = {}  # By a level's operations.
@@ -56,8 +57,9 @@ class Witness:
         self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
     ) -> None:
         """Raise unless a later run's ``used`` results, and its record, are as they were."""
-        if len(outputs) != len(self.results) or self.reached & {*wanted} != record.reached:
-            raise ValueError(_DIFFERS)
+        reaches_others = self.records and self.reached & {*wanted} != record.reached
+        if len(outputs) != len(self.results) or reaches_others:
+            raise ValueError(self.message)
         with internals.outside_transforms():
             for i in used:
                 self._compare(internals.batch_axes_first(outputs[i]), *self.results[i])
@@ -69,10 +71,10 @@ class Witness:
         for place, number in before[0].items() if before[0] != now[0] else ():
             is_near = math.isclose(number, now[0].get(place, number), rel_tol=self.tolerance)
             if not (is_near or math.isnan(number)):
-                raise ValueError(_DIFFERS)
+                raise ValueError(self.message)
         for place, old in before[1].items():
             if internals.versions([old]) != self.versions[id(old)]:
-                raise ValueError(_DIFFERS)
+                raise ValueError(self.message)
             new = now[1].get(place, old)
             if new is not old and (new.shape, new.dtype) == (old.shape, old.dtype):
                 self._compare(new, old.shape, old.dtype, _sketch(old))
@@ -81,12 +83,12 @@ class Witness:
         self, y: Tensor, shape: torch.Size, dtype: torch.dtype, sketch: Tensor | None
     ) -> None:
         if y.shape != shape or y.dtype != dtype:
-            raise ValueError(_DIFFERS)
+            raise ValueError(self.message)
         if sketch is not None and (real := _real_values(y)) is not None:
             tolerance = max(self.tolerance, _TOLERANCES[real.dtype], _TOLERANCES.get(_tf32(), 0))
             is_near = backend.load("sketch", y.device).compare(real, sketch, tolerance)
             if is_near is not None:
-                require(is_near, _DIFFERS)
+                require(is_near, self.message)
 
 
 def _constants(record: Record) -> Constants:

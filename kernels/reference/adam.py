@@ -1,6 +1,6 @@
 """The optimizer's arithmetic in plain torch. It is also the form that gets differentiated."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,14 +10,11 @@ from torch import Tensor
 from puremoe.kernels import precision
 from puremoe.kernels.multi_tensor import Columns, Table, dtypes
 
-# From a leaf's number, gradient and parameter to its direction and the tensors of its new state.
-Direction = Callable[[int, Tensor, Tensor], tuple[Tensor, list[Tensor]]]
-
 
 class Scalars(NamedTuple):
-    """What all leaves share. Under ``vmap`` each starts with the batch axis."""
+    """What all leaves share. Each may start with a batch axis, which the leaves then have too."""
 
-    hyper: Tensor  # float64: b1, b2, eps, 1 / loss scale, max norm, weight decay.
+    hyper: Tensor  # float64: b1, b2, eps, eps_root, 1 / loss scale, max norm, weight decay.
     rates: Tensor  # float64
     steps: Tensor  # int64: those taken before this one.
     squares: Tensor | None  # float64: the gradients' squared norm, still scaled.
@@ -53,78 +50,84 @@ def summed_squares(grads: Sequence[Tensor], batch_axes: int) -> Tensor:
     return reduce(torch.add, map(one, grads))
 
 
-def updated(
-    grads: Sequence[Tensor],
-    params: Sequence[Tensor],
-    states: Sequence[Sequence[Tensor]],
-    residuals: Sequence[Tensor],
-    scalars: Scalars,
-    options: Options,
-    direction: Direction,
-) -> Iterator[tuple[Tensor, list[Tensor], list[Tensor]]]:
-    """Unscale, clip, decay and skip around any rule: each leaf's parameter, state and residual."""
-    device = params[0].device
-    wide = precision.wide(params[0].dtype, *(x.dtype for x in (*states[0], *residuals[:1])))
-    scale, skips = (x.to(device) for x in _scale_and_skip(scalars, options, device, wide))
-    numbers = [
-        x.to(precision.double_device(device)) for x in (scalars.hyper[..., 5:], scalars.rates)
-    ]
-    decays, *rates = torch.cat(numbers, -1).to(wide).to(device).unbind(-1)
+class Around:
+    """What a step does before and after any rule: unscale, clip, decay, round and skip."""
 
-    for i, (g, p) in enumerate(zip(grads, params, strict=True)):
-        rate, is_spared = divmod(options.settings[i], 2) if options.settings else (0, 0)
-        lr, decay, grad_scale, skip = _like(p, rates[rate], decays, scale, skips)
-        w = p.to(wide)
-        if residuals:  # One that does not round back to p is from before someone else wrote p.
-            exact = w + residuals[i].to(device, wide)
-            w = exact.where(exact.to(p.dtype) == p, w)
-        g = (torch.where(skip, 0, g) if options.skip_nonfinite else g).to(wide) * grad_scale
-        if not (options.decoupled or is_spared):
-            g = g + decay * _finite_part(w)
-        move, state = direction(i, g, w)
-        w = w - lr * (
-            move + decay * _finite_part(w) if options.decoupled and not is_spared else move
+    def __init__(
+        self, inputs: Columns, scalars: Scalars, options: Options, wide: torch.dtype
+    ) -> None:
+        self.grads, self.params, _, _, self.residuals = inputs
+        self.options, self.wide, device = options, wide, self.params[0].device
+        self.scale, self.skip = (
+            x.to(device) for x in _scale_and_skip(scalars, options, device, wide)
         )
+        place = precision.double_device(device)
+        numbers = torch.cat([scalars.hyper.to(place)[..., 6:], scalars.rates.to(place)], -1)
+        self.decay, *self.rates = numbers.to(wide).to(device).unbind(-1)
+
+    def before(self, i: int) -> tuple[Tensor, Tensor]:
+        """The gradient and the parameter that the rule is to see."""
+        g, p = self.grads[i], self.params[i]
+        decay, scale, skip = like(p, self.decay, self.scale, self.skip)
+        w = p.to(self.wide)
+        if self.residuals:  # One that does not round back to p is from before someone wrote p.
+            exact = w + self.residuals[i].to(p.device, self.wide)
+            w = exact.where(exact.to(p.dtype) == p, w)
+        g = (torch.where(skip, 0, g) if self.options.skip_nonfinite else g).to(self.wide) * scale
+        is_coupled = self._decays(i) and not self.options.decoupled
+        return g + decay * _finite_part(w) if is_coupled else g, w
+
+    def after(
+        self, i: int, w: Tensor, move: Tensor, old: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The new parameter, the ``state`` that follows ``old``, and any residual."""
+        p, rate = self.params[i], self.options.settings[i] // 2 if self.options.settings else 0
+        lr, decay, skip = like(p, self.rates[rate], self.decay, self.skip)
+        is_decoupled = self._decays(i) and self.options.decoupled
+        w = w - lr * (move + decay * _finite_part(w) if is_decoupled else move)
         rounded = w.to(p.dtype)
-        old, new = [p, *states[i]], [rounded, *state]
-        if residuals:
-            old, new = [*old, residuals[i]], [*new, _finite_part(w - rounded.to(wide))]
+        old, new = [p, *old], [rounded, *state]
+        if self.residuals:
+            old, new = [*old, self.residuals[i]], [*new, _finite_part(w - rounded.to(self.wide))]
         new = [y.to(x.device, x.dtype) for x, y in zip(old, new, strict=True)]
-        if options.skip_nonfinite:
-            new = [torch.where(skip.to(x.device), x, y) for x, y in zip(old, new, strict=True)]
-        yield new[0], new[1 : 1 + len(state)], new[1 + len(state) :]
+        if self.options.skip_nonfinite:
+            return [torch.where(skip.to(x.device), x, y) for x, y in zip(old, new, strict=True)]
+        return new
+
+    def _decays(self, i: int) -> bool:
+        return not (self.options.settings and self.options.settings[i] % 2)
 
 
 def with_moments(inputs: Columns, scalars: Scalars, options: Options) -> Iterator[list[Tensor]]:
-    """``updated`` by Adam's rule. Without ``nu`` it is SGD's, and b1 its momentum."""
-    grads, params, mu, nu, residuals = inputs
+    """Each leaf's results by Adam's rule. Without ``nu`` it is SGD's, and b1 its momentum."""
+    _, params, mu, nu, _ = inputs
     device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
+    around = Around(inputs, scalars, options, wide)
     place = precision.double_device(device)  # In float64, since the betas are near 1.
     hyper, t = scalars.hyper.to(place), scalars.steps.to(place).double()[..., None] + 1
     betas = hyper[..., :2]
     corrections = 1 - betas**t if options.bias_correction else torch.ones_like(betas)
-    numbers = torch.cat([hyper[..., :3], 1 - betas, corrections], -1).to(wide).to(device).unbind(-1)
+    numbers = torch.cat([hyper[..., :4], 1 - betas, corrections], -1).to(wide).to(device).unbind(-1)
 
-    def direction(i: int, g: Tensor, w: Tensor) -> tuple[Tensor, list[Tensor]]:
-        b1, b2, eps, a1, a2, c1, c2 = _like(w, *numbers)
+    def direction(g: Tensor, *moments: Tensor) -> tuple[Tensor, list[Tensor]]:
+        b1, b2, eps, eps_root, a1, a2, c1, c2 = like(g, *numbers)
         if not nu:
-            m = b1 * mu[i].to(device, wide) + g if mu else g
+            m = b1 * moments[0] + g if mu else g
             return m, [m] if mu else []
-        m = b1 * mu[i].to(device, wide) + a1 * g
-        v = stored = b2 * nu[i].to(device, wide) + a2 * g * g
-        if nu[i].dtype == torch.float16:  # Rounded up where it is coarse; adam.cuh says why.
+        m = b1 * moments[0] + a1 * g
+        v = stored = b2 * moments[1] + a2 * g * g
+        if nu[0].dtype == torch.float16:  # Rounded up where it is coarse; adam.cuh says why.
             stored = torch.where(v < 2**-14, v + 2**-25 * (1 + 2**-22), v)
-        return m / c1 / (root(v) / c2.sqrt() + eps), [m, stored]
+        return m / c1 / (root(v + eps_root * c2) / c2.sqrt() + eps), [m, stored]
 
-    states = [[column[i] for column in (mu, nu) if column] for i in range(len(params))]
-    for p, state, residual in updated(
-        grads, params, states, residuals, scalars, options, direction
-    ):
-        yield [p, *state, *residual]
+    for i in range(len(params)):
+        (g, w), old = around.before(i), [column[i] for column in (mu, nu) if column]
+        move, state = direction(g, *[x.to(device, wide) for x in old])
+        yield around.after(i, w, move, old, state)
 
 
-def _like(p: Tensor, *scalars: Tensor) -> Sequence[Tensor]:
-    """Under ``vmap`` each has a value for each member of the batch."""
+def like(p: Tensor, *scalars: Tensor) -> Sequence[Tensor]:
+    """With a batch axis, each has a value for each member."""
     return [x.reshape(len(x), *[1] * (p.ndim - 1)) if x.ndim else x for x in scalars]
 
 
@@ -137,7 +140,7 @@ def _scale_and_skip(
     scalars: Scalars, options: Options, device: torch.device, wide: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     place = precision.double_device(device)
-    scale, max_norm = scalars.hyper.to(place)[..., 3:5].unbind(-1)
+    scale, max_norm = scalars.hyper.to(place)[..., 4:6].unbind(-1)
     skip = torch.zeros_like(scalars.steps, dtype=torch.bool, device=place)
     if scalars.squares is not None:
         norm = root(scalars.squares.to(place))

@@ -11,7 +11,7 @@ from puremoe.kernels.cpu import survey as native
 from puremoe.kernels.multi_tensor import ROW, Columns, Table, pack
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.frozen import Frozen
-from puremoe.pure.optim.recipe import Recipe, difference
+from puremoe.pure.optim.recipe import Scheme, difference
 from puremoe.pure.optim.state import (
     SLOTS,
     OptimizerState,
@@ -31,6 +31,7 @@ class Leaves(NamedTuple):
 
     columns: list[list[Any]]
     structure: Structure
+    parts: Sequence[int] = ()  # The number of each leaf's recipe.
 
     def path(self, column: int, leaf: int) -> str:
         numbered = tree.unflatten(self.structure, range(len(self.columns[0])))
@@ -38,28 +39,37 @@ class Leaves(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Leaves that agree in dtypes and devices, with their in-place table if that is known."""
+    """Leaves that agree in recipe, dtypes and devices, with their in-place table if it is known."""
 
     positions: Sequence[int]
     columns: Columns
     table: Table | None = None
 
+    def only(self, members: Sequence[int]) -> "Group":
+        if len(members) == len(self.positions):
+            return self
+        columns = select(self.columns, members)
+        table = self.table and Table(columns, columns[1:], pack(self.table.rows[members]))
+        return Group([self.positions[i] for i in members], columns, table)
 
-def line_up(recipe: Recipe, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
+
+def line_up(scheme: Scheme, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
     values, structure = tree.flatten(params, is_leaf=tree.of_type(Tensor))
 
     def column(name: str, other: Tree) -> list[Any]:
         try:
             return tree.flatten_up_to(structure, other)
         except ValueError:
-            raise ValueError(f"{recipe.name}.step: {difference(other, name, params)}") from None
+            raise ValueError(f"{scheme.name}.step: {difference(other, name, params)}") from None
 
     slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
     kept = [[] if is_nothing(x) else column(name, x) for name, x in slots]
-    return Leaves([column("grads", grads), values, *kept], structure)
+    return Leaves(
+        [column("grads", grads), values, *kept], structure, scheme.parts(params, structure)
+    )
 
 
-def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
+def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
     """The groups of any tensors, those of a transform or a compiler included.
 
     On a mesh, leaves that differ in ``cuts`` or in what else is known are kept apart. Frozen ones
@@ -68,42 +78,51 @@ def group(recipe: Recipe, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
     known = [cuts, *[tracking.kinds(x) for x in leaves.columns if x]] if cuts else []
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
-        check_leaf(recipe, leaves, i)
-        if not isinstance(g, Frozen):
-            kinds.setdefault((g.dtype, p.dtype, p.device, *[x[i] for x in known]), []).append(i)
-    return [Group(positions, select(leaves, positions)) for positions in kinds.values()]
+        check_leaf(scheme, leaves, i)
+        if not isinstance(g, Frozen) and scheme.recipes[leaves.parts[i]] is not None:
+            kind = leaves.parts[i], g.dtype, p.dtype, p.device, *[x[i] for x in known]
+            kinds.setdefault(kind, []).append(i)
+    return [Group(positions, select(leaves.columns, positions)) for positions in kinds.values()]
 
 
-def survey(recipe: Recipe, leaves: Leaves) -> list[Group] | None:
+def survey(scheme: Scheme, leaves: Leaves) -> list[Group] | None:
     """The groups with their tables, if C++ finds all leaves ordinary and safe to overwrite."""
     if not leaves.columns[0] or not (
         found := native.survey(leaves.columns, internals.impl_offset())
     ):
         return None
     data, members = found[0], native.alike(found[1])
+    if len(scheme.recipes) > 1:
+        numbers = range(len(scheme.recipes))
+        members = [[i for i in x if leaves.parts[i] == part] for x in members for part in numbers]
     groups = []
-    for positions in members:
-        check_leaf(recipe, leaves, positions[0])  # The rest are like it.
-        columns = select(leaves, positions)
-        own = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
-        groups.append(Group(positions, columns, Table(columns, columns[1:], own)))
+    for positions in filter(None, members):
+        check_leaf(scheme, leaves, positions[0])  # The rest are like it.
+        if scheme.recipes[leaves.parts[positions[0]]] is not None:
+            columns = select(leaves.columns, positions)
+            own = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
+            groups.append(Group(positions, columns, Table(columns, columns[1:], own)))
     return groups
 
 
-def check_leaf(recipe: Recipe, leaves: Leaves, i: int) -> None:
+def check_leaf(scheme: Scheme, leaves: Leaves, i: int) -> None:
     def fail(column: int, problem: str) -> ValueError:
         problem = problem.replace("<param>", leaves.path(1, i))
         remedy = ". Make the state with this optimizer's init" if column > 1 else ""
-        return ValueError(f"{recipe.name}.step: {leaves.path(column, i)} {problem}{remedy}")
+        return ValueError(f"{scheme.name}.step: {leaves.path(column, i)} {problem}{remedy}")
 
     g, p = leaves.columns[0][i], leaves.columns[1][i]
+    if (recipe := scheme.recipes[leaves.parts[i]]) is None:  # It may be packed in integers.
+        for c in [c for c, x in enumerate((g, p)) if not isinstance(x, Tensor)]:
+            raise fail(c, "must be a tensor, even if it is frozen")
+        return
     if problem := float_problem(p):
         raise fail(1, problem)
     if problem := float_problem(g) or _mismatch(g, p, p.device):
         raise fail(0, problem)
     device, dtype, moments = state_device(recipe, p), state_dtype(recipe, p), recipe.rule.moments
     # The user's own rule has any state, and checks that itself.
-    kept = {2: moments.count > 0, 3: moments.count > 1} if moments else {3: False}
+    kept = {3: False} if moments is None else {2: moments > 0, 3: moments > 1}
     for c, is_kept in {**kept, 4: has_residual(recipe, p)}.items():
         x: Any = leaves.columns[c][i] if leaves.columns[c] else ()
         if not is_kept:
@@ -123,9 +142,9 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
     return None
 
 
-def select(leaves: Leaves, positions: Sequence[int]) -> Columns:
+def select(columns: Columns, positions: Sequence[int]) -> Columns:
     def pick(column: list[Any]) -> list[Tensor]:
         picked = column if len(column) in (0, len(positions)) else [column[i] for i in positions]
         return [] if all(map(is_nothing, picked)) else picked
 
-    return [pick(column) for column in leaves.columns]
+    return [pick(column) for column in columns]

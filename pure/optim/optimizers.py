@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from puremoe.pure.optim.recipe import Recipe, Schedule, check_recipe
-from puremoe.pure.optim.rules import Moments, Scalar, UpdateRule
+from puremoe.pure.optim.recipe import Recipe, Scheme, check_recipe
+from puremoe.pure.optim.rules import Moments, Option, Scalar, UpdateRule
 from puremoe.pure.optim.state import OptimizerState, init
 from puremoe.pure.optim.step import step
 from puremoe.pure.tree import Tree
@@ -53,32 +54,36 @@ class Optimizer(NamedTuple):
 
 
 def adamw(
-    lr: Scalar | Schedule | Tree,
+    lr: Option,
     *,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.01,
+    b1: Option = 0.9,
+    b2: Option = 0.999,
+    eps: Option = 1e-8,
+    eps_root: Option = 0.0,
+    weight_decay: Option = 0.01,
     state_dtype: torch.dtype | None = None,
     bias_correction: bool = True,
     decay_mask: Tree | Callable[[Tree], Tree] = None,
-    max_grad_norm: Scalar | None = None,
+    max_grad_norm: Option | None = None,
     skip_nonfinite: bool = False,
     offload: bool = False,
 ) -> Optimizer:
-    """Adam with decoupled weight decay. Any number here may be a scalar tensor.
+    """Adam with decoupled weight decay.
+
+    Any number here may be a scalar tensor; a schedule, which maps the number of steps taken to a
+    value; or a tree of those, with the structure of the parameters or of their top levels.
 
     Args:
-        lr: The learning rate; a schedule, which maps the number of steps taken to a rate; or a
-            tree of either, with the structure of the parameters or of their top levels.
+        lr: The learning rate. Like ``weight_decay``, it may have a value for each expert, ``[E]``.
         b1: The share of the gradients' running mean that each step keeps.
         b2: The same for their squares.
         eps: Added to the root of the mean square.
+        eps_root: Added inside that root, which bounds the derivatives of a step.
         weight_decay: Each step takes ``lr * weight_decay`` of a parameter away.
         state_dtype: The moments' dtype; by default the parameter's, but at least float32.
             Unless it has 16 bits, a 16-bit parameter also keeps what rounding took from it.
         bias_correction: Make up for the moments' start at zero.
-        decay_mask: Which leaves decay: a tree of bools shaped as for ``lr``, or a function that
+        decay_mask: Which leaves decay: such a tree of bools, or a function that
             makes one from the parameters. By default all do.
         max_grad_norm: Clip the gradients to this global norm.
         skip_nonfinite: Skip a step in which any gradient is infinite or NaN.
@@ -88,22 +93,23 @@ def adamw(
     >>> optimizer.step(params, {"w": torch.tensor([5.0, -5.0])}, optimizer.init(params))[0]
     {'w': tensor([0.9000, 1.1000])}
     """
-    rule = Moments(2, b1, b2, eps, bias_correction)
-    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
-    return _around(Recipe("adamw", rule, lr, weight_decay, True, *options))
+    rule = Moments(2, {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root})
+    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload, bias_correction
+    return around("adamw", Recipe(rule, lr, weight_decay, True, *options))
 
 
 def adam(
-    lr: Scalar | Schedule | Tree,
+    lr: Option,
     *,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    b1: Option = 0.9,
+    b2: Option = 0.999,
+    eps: Option = 1e-8,
+    eps_root: Option = 0.0,
+    weight_decay: Option = 0.0,
     state_dtype: torch.dtype | None = None,
     bias_correction: bool = True,
     decay_mask: Tree | Callable[[Tree], Tree] = None,
-    max_grad_norm: Scalar | None = None,
+    max_grad_norm: Option | None = None,
     skip_nonfinite: bool = False,
     offload: bool = False,
 ) -> Optimizer:
@@ -111,19 +117,19 @@ def adam(
 
     The other arguments are those of ``adamw``.
     """
-    rule = Moments(2, b1, b2, eps, bias_correction)
-    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
-    return _around(Recipe("adam", rule, lr, weight_decay, False, *options))
+    rule = Moments(2, {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root})
+    options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload, bias_correction
+    return around("adam", Recipe(rule, lr, weight_decay, False, *options))
 
 
 def sgd(
-    lr: Scalar | Schedule | Tree,
+    lr: Option,
     *,
-    momentum: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
+    momentum: Option = 0.0,
+    weight_decay: Option = 0.0,
     state_dtype: torch.dtype | None = None,
     decay_mask: Tree | Callable[[Tree], Tree] = None,
-    max_grad_norm: Scalar | None = None,
+    max_grad_norm: Option | None = None,
     skip_nonfinite: bool = False,
     offload: bool = False,
 ) -> Optimizer:
@@ -135,18 +141,18 @@ def sgd(
     >>> optimizer.step(w, torch.tensor([5.0, -5.0]), optimizer.init(w))[0]
     tensor([0.5000, 1.5000])
     """
-    rule = Moments(1 if isinstance(momentum, Tensor) or momentum != 0 else 0, momentum)
+    rule = Moments(0 if isinstance(momentum, Real) and momentum == 0 else 1, {"momentum": momentum})
     options = decay_mask, max_grad_norm, skip_nonfinite, state_dtype, offload
-    return _around(Recipe("sgd", rule, lr, weight_decay, False, *options))
+    return around("sgd", Recipe(rule, lr, weight_decay, False, *options))
 
 
 def optimizer(
     rule: UpdateRule,
-    lr: Scalar | Schedule | Tree,
+    lr: Option,
     *,
-    weight_decay: Scalar = 0.0,
+    weight_decay: Option = 0.0,
     decay_mask: Tree | Callable[[Tree], Tree] = None,
-    max_grad_norm: Scalar | None = None,
+    max_grad_norm: Option | None = None,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
     """Your own rule, with the options and the decoupled decay of ``adamw``.
@@ -161,9 +167,19 @@ def optimizer(
     if not isinstance(rule, UpdateRule):
         raise TypeError(f"optimizer: rule is a {type(rule).__name__}; pass an UpdateRule")
     options = decay_mask, max_grad_norm, skip_nonfinite
-    return _around(Recipe("optimizer", rule, lr, weight_decay, True, *options))
+    return around("optimizer", Recipe(rule, lr, weight_decay, True, *options))
 
 
-def _around(recipe: Recipe) -> Optimizer:
-    check_recipe(recipe)
-    return Optimizer(partial(init, recipe), partial(step, recipe))
+def around(name: str, recipe: Recipe) -> Optimizer:
+    check_recipe(name, recipe)
+    return following(Scheme(name, (recipe,)))
+
+
+def following(scheme: Scheme) -> Optimizer:
+    return Optimizer(partial(init, scheme), partial(step, scheme))
+
+
+def scheme_of(optimizer: Optimizer) -> Scheme | None:
+    """``None`` for one that was written by hand."""
+    own = getattr(optimizer, "step", None)
+    return own.args[0] if isinstance(own, partial) and own.func is step else None

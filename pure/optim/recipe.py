@@ -1,4 +1,4 @@
-"""An optimizer's hyperparameters: their checks, and the vectors in which a kernel gets them."""
+"""What an optimizer is made of, and the checks of its hyperparameters."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,66 +6,85 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import FLOATS, double, double_device
+from puremoe.kernels.precision import FLOATS
 from puremoe.pure import tree
 from puremoe.pure.checks import dtensor_problem
-from puremoe.pure.optim.rules import Moments, Scalar, UpdateRule
+from puremoe.pure.optim.rules import Option, Rule
 from puremoe.pure.tree import Structure, Tree
 
-Schedule = Callable[[Tensor], Scalar]
+_BOUNDS = {"b1": 1, "b2": 1, "momentum": 1, "max_grad_norm": None}
+_BY_EXPERT = "lr", "weight_decay"
 
 
 class Recipe(NamedTuple):
     """A rule, and the options that every optimizer has."""
 
-    name: str
-    rule: UpdateRule | Moments
-    lr: Tree
-    weight_decay: Scalar
+    rule: Rule
+    lr: Option
+    weight_decay: Option
     decoupled: bool
     decay_mask: Tree
-    max_grad_norm: Scalar | None
+    max_grad_norm: Option | None
     skip_nonfinite: bool
     state_dtype: torch.dtype | None = None
     offload: bool = False
+    bias_correction: bool = False
+
+    @property
+    def options(self) -> dict[str, Option]:
+        limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
+        shared = {"max_grad_norm": limit, "weight_decay": self.weight_decay, "lr": self.lr}
+        return {**self.rule.options, **shared}
 
 
-def check_recipe(recipe: Recipe) -> None:
-    name = recipe.name
-    if recipe.lr is None:
-        check_scalar(name, "lr", None)
-    for i, rate in enumerate(tree.leaves(recipe.lr)):
-        if not callable(rate) and scalar_problem(rate):
-            check_scalar(name, tree.paths(recipe.lr, "lr")[i], rate)
-    if moments := recipe.rule.moments:
-        check_scalar(name, "momentum" if name == "sgd" else "b1", moments.b1, below=1)
-        check_scalar(name, "b2", moments.b2, below=1)
-        check_scalar(name, "eps", moments.eps)
-    check_scalar(name, "weight_decay", recipe.weight_decay)
-    if recipe.max_grad_norm is not None:
-        check_scalar(name, "max_grad_norm", recipe.max_grad_norm, below=None)
-    if recipe.state_dtype is not None and recipe.state_dtype not in FLOATS:
-        raise TypeError(f"{name}: state_dtype is {recipe.state_dtype}; use None or one of {FLOATS}")
+class Scheme(NamedTuple):
+    """An optimizer's recipes, of which ``None`` freezes; and which of them each leaf follows."""
+
+    name: str
+    recipes: Sequence[Recipe | None]
+    assign: Callable[[Tree, Structure], list[int]] | None = None  # Or all follow the first.
+
+    def parts(self, params: Tree, structure: Structure) -> list[int]:
+        return self.assign(params, structure) if self.assign else [0] * structure.num_leaves
 
 
-def check_schedules(recipe: Recipe, params: Tree) -> None:
-    """Raise if ``lr`` has a function of the parameters, which would be given the step's number."""
-    rates, structure = tree.flatten(recipe.lr)
-    if torch.compiler.is_compiling() or not any(map(callable, rates)):
-        return
-    with suppress(ValueError):  # ``step`` explains trees that do not match.
-        pairs = zip(rates, tree.flatten_up_to(structure, params), strict=True)
-        for i, (rate, subtree) in enumerate(pairs):
-            if callable(rate) and _reads_parameters(rate, subtree):
-                raise TypeError(
-                    f"{recipe.name}.init: {tree.paths(recipe.lr, 'lr')[i]} is a function of the "
-                    "parameters, but a function there is given the number of steps taken. Call it "
-                    "on the parameters yourself, and pass the tree of rates that it returns."
-                )
+def check_recipe(caller: str, recipe: Recipe) -> None:
+    for name, option in recipe.options.items():
+        for i, x in enumerate([None] if option is None else tree.leaves(option)):
+            if not callable(x) and (problem := option_problem(name, x)):
+                path = name if option is None else tree.paths(option, name)[i]
+                raise ValueError(f"{caller}: {path} {problem}")
+    check_dtype(caller, "state_dtype", recipe.state_dtype)
+
+
+def check_dtype(caller: str, name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"{caller}: {name} is {dtype}; use None or one of {FLOATS}")
+
+
+def option_problem(name: str, value: Any) -> str | None:
+    if name in _BY_EXPERT and isinstance(value, Tensor) and value.ndim:
+        shape = f"has shape {list(value.shape)}, but must be a scalar, or one for each expert"
+        return shape if value.ndim > 1 else dtensor_problem(value)
+    return scalar_problem(value, below=_BOUNDS.get(name, math.inf))
+
+
+def check_schedules(caller: str, recipe: Recipe, params: Tree) -> None:
+    """Raise if an option has a function of the parameters, which would get the step's number."""
+    for name, option in () if torch.compiler.is_compiling() else recipe.options.items():
+        values, structure = tree.flatten(option)
+        with suppress(ValueError):  # ``step`` explains trees that do not match.
+            pairs = zip(values, tree.flatten_up_to(structure, params), strict=True)
+            for i, (value, subtree) in enumerate(pairs):
+                if callable(value) and _reads_parameters(value, subtree):
+                    raise TypeError(
+                        f"{caller}: {tree.paths(option, name)[i]} is a function of the parameters, "
+                        "but a function there is given the number of steps taken. Call it on the "
+                        "parameters yourself, and pass the tree that it returns."
+                    )
 
 
 def _reads_parameters(rate: Callable[[Any], Any], params: Tree) -> bool:
@@ -99,61 +118,26 @@ def check_scalar(caller: str, name: str, value: Any, *, below: float | None = ma
         raise ValueError(f"{caller}: {name} {problem}")
 
 
-def settings(
-    recipe: Recipe, params: Tree, structure: Structure, count: Tensor
-) -> tuple[list[Scalar], list[int]]:
-    """The rates, and each leaf's setting as in ``Options``, unless all have the first."""
-
-    def owners(name: str, prefix: Tree, its: Structure) -> list[int]:
-        try:
-            return tree.owners(its, params, structure)
-        except ValueError:
-            raise ValueError(
-                f"{recipe.name}.step: {name} must have the structure of params, or of its top "
-                f"levels, but {difference(prefix, name, params, prefix=True)}"
-            ) from None
-
-    rates, of_rates = tree.flatten(recipe.lr)
-    evaluated: list[tuple[Schedule, Scalar]] = []  # Many leaves may share one schedule.
-    for i, rate in enumerate(rates):
-        if callable(rate):
-            known = [value for schedule, value in evaluated if schedule is rate]
-            rates[i] = known[0] if known else rate(count)
-            if not known:
-                check_scalar(f"{recipe.name}.step", "the schedule's result", rates[i])
-                evaluated.append((rate, rates[i]))
-    chosen = [] if of_rates.is_leaf() else [2 * i for i in owners("lr", recipe.lr, of_rates)]
-    if recipe.decay_mask is None:
-        return rates, chosen
-
-    mask = recipe.decay_mask(params) if callable(recipe.decay_mask) else recipe.decay_mask
-    flags, of_mask = tree.flatten(mask, is_leaf=tree.of_type(bool))
-    decays = [flags[i] for i in owners("decay_mask", mask, of_mask)]
-    for i, decay in enumerate(decays):
-        if type(decay) is not bool:
-            raise TypeError(
-                f"{recipe.name}.step: decay_mask gives {decay!r} for "
-                f"{tree.paths(params, 'params')[i]}, but must give True or False"
-            )
-    pairs = zip(chosen or [0] * len(decays), decays, strict=True)
-    return rates, [rate if decay else rate + 1 for rate, decay in pairs]
+def owners(
+    caller: str, name: str, prefix: Tree, its: Structure, params: Tree, structure: Structure
+) -> list[int]:
+    """For each leaf of ``params``, the number of the leaf of ``prefix`` that stands above it."""
+    try:
+        return tree.owners(its, params, structure)
+    except ValueError:
+        raise ValueError(
+            f"{caller}: {name} must have the structure of params, or of its top levels, but "
+            f"{difference(prefix, name, params, prefix=True)}"
+        ) from None
 
 
-def stack(values: Sequence[Scalar], device: torch.device, *, for_kernel: bool) -> Tensor:
-    """A float64 vector, on ``device`` unless the tensors among ``values`` agree on another.
-
-    A kernel takes plain numbers from the host, among its launch's parameters.
-    """
-    devices = {x.device for x in values if isinstance(x, Tensor)}
-    if for_kernel and not devices:
-        return torch.from_numpy(np.array(values, dtype=np.float64))
-    device = double_device(devices.pop() if len(devices) == 1 else device)
-    # Numbers are filled in where they are needed: a copy from the host would wait for the device.
-    numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))
-    filled = {x: torch.full((), float(x), dtype=torch.float64, device=device) for x in numbers}
-    return torch.stack(
-        [double(x).to(device) if isinstance(x, Tensor) else filled[x] for x in values]
-    )
+def for_each_leaf(
+    caller: str, name: str, given: Tree, params: Tree, structure: Structure, is_leaf: tree.IsLeaf
+) -> list[Any]:
+    """``given`` is a prefix of the parameters, or a function that makes one from them."""
+    prefix = given(params) if callable(given) else given
+    values, its = tree.flatten(prefix, is_leaf=is_leaf)
+    return [values[i] for i in owners(caller, name, prefix, its, params, structure)]
 
 
 def difference(other: Tree, name: str, params: Tree, *, prefix: bool = False) -> str:

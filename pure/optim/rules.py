@@ -1,18 +1,53 @@
 """Update rules: what is left of an optimizer once all that they share is taken out."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from puremoe.kernels.multi_tensor import Columns
-from puremoe.kernels.reference.adam import Options, Scalars, updated
+from puremoe.kernels.precision import wide
+from puremoe.kernels.reference.adam import Around, Options, Scalars
 from puremoe.pure import tree
 from puremoe.pure.optim import primitives
-from puremoe.pure.tree import Tree
+from puremoe.pure.sharding.specs import P
+from puremoe.pure.tree import Structure, Tree
 
 Scalar = float | Tensor
+Schedule = Callable[[Tensor], Scalar]
+Option = Scalar | Schedule | Tree  # A tree holds the first two.
+# For some leaves, by their place in the columns: the parameter, and each slot that it has.
+Rows = Iterable[tuple[int, Sequence[Tree]]]
+
+
+class Whereabouts(NamedTuple):
+    """Where the leaves that a rule is given lie: in the parameters' tree, and on the mesh."""
+
+    params: Tree
+    structure: Structure
+    positions: Sequence[int]
+    spec: Callable[[int], P]  # Of the leaf at a position.
+
+
+class Rule(Protocol):
+    @property
+    def moments(self) -> int | None:
+        """How many slots are like the parameter. ``None`` if the state is the rule's own affair."""
+
+    @property
+    def takes_shards(self) -> bool: ...
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """Its hyperparameters by name, in the order of ``Scalars.hyper``."""
+
+    def slots(self, p: Tensor, zeros: Callable[[], Tensor]) -> tuple[Tree, Tree]:
+        """The parameter's first ``mu`` and ``nu``."""
+
+    def apply(
+        self, columns: Columns, scalars: Scalars, options: Options, where: Whereabouts
+    ) -> Rows: ...
 
 
 class UpdateRule(NamedTuple):
@@ -31,55 +66,55 @@ class UpdateRule(NamedTuple):
     elementwise: bool = False
 
     @property
-    def moments(self) -> "Moments | None":
+    def moments(self) -> None:
         return None
 
+    @property
+    def takes_shards(self) -> bool:
+        return self.elementwise
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {}
+
     def slots(self, p: Tensor, zeros: Callable[[], Tensor]) -> tuple[Tree, Tree]:
-        """The parameter's ``mu`` and ``nu``."""
         state = self.init(p.to(torch.promote_types(p.dtype, torch.float32)))
         if not all(isinstance(x, Tensor) for x in tree.leaves(state)):
             raise TypeError(f"optimizer.init: the rule's state is {state!r:.80}; use only tensors")
         return tree.map(Tensor.clone, state), ()  # It may be the parameter, or one tensor twice.
 
-    def apply(self, columns: Columns, scalars: Scalars, options: Options) -> Sequence[Tree]:
-        """The columns from the parameters on, after a step, end to end."""
-        grads, params, states, _, residuals = columns
-        flat = [tree.flatten(states[i] if states else ()) for i in range(len(params))]
+    def apply(self, columns: Columns, scalars: Scalars, options: Options, _: Any) -> Rows:
+        _, params, states, _, residuals = columns
+        dtypes = [x.dtype for x in (params[0], *tree.leaves(states[:1]), *residuals[:1])]
+        around = Around(columns, scalars, options, wide(*dtypes))
 
-        def direction(i: int, g: Tensor, p: Tensor) -> tuple[Tensor, list[Tensor]]:
-            old, structure = flat[i]
-            move, state = self.update(g, tree.unflatten(structure, old), p, scalars.steps)
+        def one(i: int) -> list[Tree]:
+            (g, w), (old, structure) = around.before(i), tree.flatten(states[i] if states else ())
+            move, state = self.update(g, tree.unflatten(structure, old), w, scalars.steps)
             new, found = tree.flatten(state)
-            shapes = [[tuple(x.shape) for x in xs] for xs in ([move, *new], [p, *old])]
+            shapes = [[tuple(x.shape) for x in xs] for xs in ([move, *new], [w, *old])]
             if found.paths() != structure.paths() or shapes[0] != shapes[1]:
                 raise ValueError(
                     f"optimizer.step: the rule gave a direction and a state {found} of shapes "
                     f"{shapes[0]}, but must give {structure} and {shapes[1]}"
                 )
-            return move, new
+            p, *rest = around.after(i, w, move, old, new)
+            mu = [tree.unflatten(structure, rest[: len(old)])] if states else []
+            return [p, *mu, *rest[len(old) :]]
 
-        kept = [leaves for leaves, _ in flat]
-        rows = list(updated(grads, params, kept, residuals, scalars, options, direction))
-        mu = [tree.unflatten(flat[i][1], row[1]) for i, row in enumerate(rows) if states]
-        return [*(row[0] for row in rows), *mu, *(x for row in rows for x in row[2])]
+        return [(i, one(i)) for i in range(len(params))]  # Any error comes before any write.
 
 
 class Moments(NamedTuple):
     """The rule of Adam with two running means, and of SGD with one or none. It has kernels."""
 
-    count: int  # type: ignore[assignment]
-    b1: Scalar
-    b2: Scalar = 0.0
-    eps: Scalar = 0.0
-    bias_correction: bool = False
-    elementwise: bool = True
-
-    @property
-    def moments(self) -> "Moments":
-        return self
+    moments: int
+    options: dict[str, Option]
+    takes_shards: bool = True
 
     def slots(self, p: Tensor, zeros: Callable[[], Tensor]) -> tuple[Tree, Tree]:
-        return zeros() if self.count > 0 else (), zeros() if self.count > 1 else ()
+        return zeros() if self.moments > 0 else (), zeros() if self.moments > 1 else ()
 
-    def apply(self, columns: Columns, scalars: Scalars, options: Options) -> Sequence[Tree]:
-        return primitives.update(*columns, *scalars, *options)
+    def apply(self, columns: Columns, scalars: Scalars, options: Options, _: Any) -> Rows:
+        results, count = primitives.update(*columns, *scalars, *options), len(columns[0])
+        return [(i, results[i::count]) for i in range(count)]

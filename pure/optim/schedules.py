@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.precision import widest
-from puremoe.pure.optim.recipe import Schedule, check_scalar
-from puremoe.pure.optim.rules import Scalar
+from puremoe.pure.optim.recipe import check_scalar
+from puremoe.pure.optim.rules import Scalar, Schedule
 
 
 def constant_schedule(lr: Scalar) -> Schedule:

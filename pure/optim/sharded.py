@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tracking, tree
+from puremoe.pure.checks import Checker
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Leaves
-from puremoe.pure.optim.optimizers import Optimizer
+from puremoe.pure.optim.optimizers import Optimizer, scheme_of
 from puremoe.pure.optim.recipe import difference
-from puremoe.pure.optim.state import SLOTS, OptimizerState, float_problem
+from puremoe.pure.optim.state import SLOTS, OptimizerState
 from puremoe.pure.optim.step import have_memory, is_transformed
-from puremoe.pure.optim.step import step as rule_step
 from puremoe.pure.optim.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
@@ -78,10 +78,10 @@ def _specs_for(optimizer: Optimizer, stand_ins: Tree, specs: Tree) -> Tree:
     return tree.map_parts(of_part, lambda _: P(), state, partial(tree.is_prefix, stand_ins))
 
 
-def _is_elementwise(optimizer: Optimizer) -> bool:
+def _takes_shards(optimizer: Optimizer) -> bool:
+    if scheme := scheme_of(optimizer):
+        return all(recipe.rule.takes_shards for recipe in scheme.recipes if recipe)
     step = optimizer.step
-    if isinstance(step, partial) and step.func is rule_step:
-        return step.args[0].rule.elementwise
     return getattr(step, "elementwise", getattr(getattr(step, "func", None), "elementwise", False))
 
 
@@ -132,8 +132,8 @@ def shard_optimizer(
     cuts = [_cut(*row, mesh, axes) for row in zip(names, leaves, own, strict=True)]
     finer = tree.unflatten(structure, map(_finer, own, cuts))
     # Stand-ins show which parts the state has, and check the dtypes, without its memory.
-    if _is_elementwise(optimizer):
-        empty = tree.map(lambda p: p.new_empty(0), params)
+    if _takes_shards(optimizer):
+        empty = tree.map(lambda p: p.new_empty([0] * p.ndim), params)
         layout = _specs_for(optimizer, empty, finer)
     else:
         whole = [_whole_stand_in(p, spec, mesh) for p, spec in zip(leaves, own, strict=True)]
@@ -218,8 +218,7 @@ def _are_shares(grads: list[Tensor], axis: str, declared: bool | None) -> list[b
 
 
 def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:
-    if problem := float_problem(x):
-        raise TypeError(f"{_WHO}: {name} {problem}")
+    Checker(_WHO).tensor(name, x)
     check_spec(_WHO, name, x, spec, mesh.shape)
     free = tuple([axis for axis in axes if axis not in spec.axes])
     dims = [*spec.dims, *[()] * (x.ndim - len(spec.dims))]

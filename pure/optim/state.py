@@ -9,7 +9,7 @@ from puremoe.kernels.multi_tensor import HOST
 from puremoe.kernels.precision import FLOATS, wide
 from puremoe.pure import tree
 from puremoe.pure.checks import dtensor_problem
-from puremoe.pure.optim.recipe import Recipe, check_schedules
+from puremoe.pure.optim.recipe import Recipe, Scheme, check_schedules
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 
@@ -22,8 +22,8 @@ class OptimizerState(NamedTuple):
 
     Attributes:
         count: The steps taken, an int64 scalar. A skipped step does not count.
-        mu: Like the parameters: the gradients' running mean, SGD's momentum, or the state of
-            your own rule.
+        mu: Like the parameters: the gradients' running mean, a momentum, or the state of your
+            own rule.
         nu: Like the parameters: the running mean of the gradients' squares.
         residual: For each 16-bit parameter, what rounding took from it.
         grad_norm: The last gradients' norm, unscaled and before clipping; zero if none was taken.
@@ -36,14 +36,16 @@ class OptimizerState(NamedTuple):
     grad_norm: Tensor
 
 
-def init(recipe: Recipe, params: Tree) -> OptimizerState:
-    leaves, structure = tree.flatten(params)
-    for i, p in enumerate(leaves):
-        if problem := float_problem(p):
-            raise TypeError(f"{recipe.name}.init: {tree.paths(params, 'params')[i]} {problem}")
-    check_schedules(recipe, params)
+def init(scheme: Scheme, params: Tree) -> OptimizerState:
+    caller, (leaves, structure) = f"{scheme.name}.init", tree.flatten(params)
+    recipes = [scheme.recipes[part] for part in scheme.parts(params, structure)]
+    for i, (p, recipe) in enumerate(zip(leaves, recipes, strict=True)):
+        if recipe is not None and (problem := float_problem(p)):
+            raise TypeError(f"{caller}: {tree.paths(params, 'params')[i]} {problem}")
+    for recipe in [x for x in scheme.recipes if x is not None]:
+        check_schedules(caller, recipe, params)
 
-    def slots(p: Tensor) -> tuple[Tree, ...]:
+    def slots(p: Tensor, recipe: Recipe) -> tuple[Tree, ...]:
         def zeros() -> Tensor:
             device, layout = state_device(recipe, p), torch.contiguous_format
             kind: Any = {"dtype": state_dtype(recipe, p), "device": device}
@@ -51,7 +53,8 @@ def init(recipe: Recipe, params: Tree) -> OptimizerState:
 
         return *recipe.rule.slots(p, zeros), zeros() if has_residual(recipe, p) else ()
 
-    rows = [slots(p) for p in leaves]
+    pairs = zip(leaves, recipes, strict=True)
+    rows = [((), (), ()) if recipe is None else slots(p, recipe) for p, recipe in pairs]
 
     def slot(i: int) -> Tree:
         values = [row[i] for row in rows]

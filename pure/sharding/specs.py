@@ -1,6 +1,7 @@
 """Specs: which mesh axes cut each dimension of a tensor."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from puremoe.pure import internals, tree
 from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.sharding.mesh import Axis, axis_names
+from puremoe.pure.tracking import on_marks
 from puremoe.pure.tree import Tree
 
 Cuts = tuple[tuple[str, ...], ...]
@@ -132,15 +134,28 @@ def indivisible(who: str, name: str, length: int, dim: int, axes: Axis, size: in
 
 
 def remember_spec(x: Tensor, spec: P | None) -> None:
-    """Marks tell along which axes a shard is cut. ``save`` also has to know in which dimensions."""
-    if spec is not None and internals.has_values(x):
-        vars(internals.memory_of(x)).setdefault("_puremoe_specs", {})[_geometry(x)] = spec
+    """Marks tell along which axes a shard is cut. ``save`` and Muon also need the dimensions."""
+    if spec is not None:
+        _remember(x, spec.dims, tuple(spec.parts.items()))
 
 
 def known_spec(x: Tensor) -> P | None:
+    known = _recall(x)
+    return P(*[axes or None for axes in known[0]], parts=dict(known[1])) if known else None
+
+
+@on_marks
+def _remember(x: Tensor, *spec: Any) -> None:
+    if x.layout == torch.strided:
+        vars(internals.memory_of(x)).setdefault("_puremoe_specs", {})[_geometry(x)] = spec
+
+
+@on_marks
+def _recall(x: Tensor) -> tuple[Any, ...]:
     known = getattr(internals.memory_of(x), "_puremoe_specs", None)
-    return known.get(_geometry(x)) if known else None
+    return known.get(_geometry(x), ()) if known else ()
 
 
-def _geometry(x: Tensor) -> tuple[object, ...]:
-    return x.storage_offset(), x.shape, x.stride()
+def _geometry(x: Tensor) -> str:
+    """As text, since a compiler's sizes cannot be hashed."""
+    return str((x.storage_offset(), *x.shape, *x.stride()))

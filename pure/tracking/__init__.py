@@ -33,6 +33,7 @@ from puremoe.pure.tracking.queries import (
     write,
 )
 from puremoe.pure.tracking.rules import UNSEEN_MEETING
+from puremoe.pure.tracking.traced import on_marks
 
 __all__ = [
     "CUT",
@@ -60,6 +61,7 @@ __all__ = [
     "lacking",
     "lift",
     "mark_gradients",
+    "on_marks",
     "place",
     "read",
     "remove",

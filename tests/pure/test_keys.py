@@ -51,6 +51,9 @@ def draws(key):
         pm.uniform(child, (3, 5)),
         pm.normal(key, [7], dtype=torch.float64),
         pm.bernoulli(key, 0.3, [9]),
+        pm.randint(key, [4], -3, child % 5),
+        pm.permutation(key, 6),
+        pm.categorical(key, pm.normal(child, (2, 5))),
     )
 
 
@@ -113,3 +116,54 @@ def test_bernoulli_takes_a_tensor_of_chances():
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def assert_distributed(samples, probabilities):
+    """Every count is within five standard deviations."""
+    counts, expected = samples.bincount(minlength=len(probabilities)), len(samples) * probabilities
+    assert ((counts.cpu() - expected).abs() <= 5 * (expected * (1 - probabilities)).sqrt()).all()
+
+
+def test_randint(device):
+    key = pm.key(0, device=device)
+    assert_distributed(pm.randint(key, 60_000, -2, 4) + 2, torch.full([6], 1 / 6))
+    assert_distributed(pm.randint(key, 40_000, 0, 2**62) >> 60, torch.full([4], 1 / 4))
+    lows = torch.tensor([-100, 100], dtype=torch.int8, device=device)
+    draws = pm.randint(key, (5000, 2), lows, 120)
+    assert draws.amin(0).tolist() == [-100, 100] and draws.amax(0).tolist() == [119, 119]
+
+
+def test_every_permutation_is_as_likely(device):
+    orders = vmap(lambda key: pm.permutation(key, 3))(pm.split(pm.key(0, device=device), 12_000))
+    assert (orders.sort().values == torch.arange(3, device=device)).all()
+    assert_distributed(2 * orders[:, 0] + (orders[:, 1] > orders[:, 2]), torch.full([6], 1 / 6))
+    x = torch.randn(2, 5, device=device)
+    assert torch.equal(pm.permutation(pm.key(1), x, dim=1), x[:, pm.permutation(pm.key(1), 5)])
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [(torch.bfloat16, 0), (torch.float32, 2.0**23)])
+def test_categorical(dtype, shift, device):
+    logits = torch.tensor([[0, -math.inf, 2, -3], [1, 1, 1, 1]])
+    draws = pm.categorical(pm.key(0), (logits.T + shift).to(device, dtype), (40_000, 2), dim=0)
+    for samples, row in zip(draws.T, logits, strict=True):
+        assert_distributed(samples, row.softmax(0))
+
+
+@pytest.mark.parametrize(
+    ("draw", "args", "message"),
+    [
+        (pm.randint, ([2], 3, 3), "high - low must be"),
+        (pm.randint, ([2], 0, 3 * 2**60), "high - low must be"),
+        (pm.randint, ([2], 0, torch.tensor([1, 0])), "high - low must be"),
+        (pm.randint, ([], 0, torch.tensor([1, 2])), "must broadcast"),
+        (pm.randint, ([2], 0, 2.5), "must be an integer"),
+        (pm.permutation, (-1,), "at least 0"),
+        (pm.permutation, (torch.tensor(3),), "no axis 0"),
+        (pm.categorical, (torch.full([2], -math.inf),), "all of a row are -inf"),
+        (pm.categorical, (torch.tensor([0, math.nan]),), "NaN"),
+        (pm.categorical, (torch.zeros(3, 2), []), "must broadcast"),
+    ],
+)
+def test_a_draw_that_cannot_be_right_is_refused(draw, args, message):
+    with pytest.raises(ValueError, match=message):
+        draw(pm.key(0), *args)

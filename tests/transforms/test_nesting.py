@@ -74,6 +74,28 @@ def with_shard_map(f):
     return lambda w, x: g(w, torch.stack([x, 2 * x]))
 
 
+def with_scan(f):
+    """The step closes over `w`."""
+
+    def g(w, x):
+        carry, ys = pm.scan(
+            lambda c, row: (0.5 * c + f(w, c + row), c), x, x[[0, -1, 0, -1]], keep=2
+        )
+        return carry + ys.mean(0)
+
+    return g
+
+
+def plain_scan(f):
+    def g(w, x):
+        carries = [x]
+        for row in x[[0, -1, 0, -1]]:
+            carries.append(0.5 * carries[-1] + f(w + 0, carries[-1] + row))
+        return carries[-1] + sum(carries[:-1]) / 4
+
+    return g
+
+
 WRAPPERS = {
     "value_and_grad": (
         with_value_and_grad,
@@ -90,6 +112,7 @@ WRAPPERS = {
         lambda f: lambda w, x: x @ pm.clipped_grad_sum(one_example(f), w, x, max_norm=0.3)[0],
         lambda f: lambda w, x: x @ sum(clip(g, 0.3) for g in looped_gradients(f, w, x)),
     ),
+    "scan": (with_scan, plain_scan),
     "grad": (
         lambda f: lambda w, x: x @ grad(loss(f))(w, x),
         lambda f: lambda w, x: x @ flat_gradient(f, w, x),
@@ -104,7 +127,7 @@ WRAPPERS = {
     ),
     "shard_map": (with_shard_map, lambda f: lambda w, x: f(w, x) + f(w, 2 * x)),
 }
-OURS = list(WRAPPERS)[:6]
+OURS = list(WRAPPERS)[:7]
 PAIRS = [pair for pair in itertools.product(WRAPPERS, repeat=2) if set(pair) & set(OURS)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.pure import internals, tracking, tree
+from puremoe.pure import tracking, tree
 from puremoe.pure.sharding.collectives import shard, unshard
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.sharding.specs import (
@@ -87,8 +87,8 @@ class Placed:
             i = places[at]  # One tensor has two specs.
             self.leaves[i] = self.leaves[i].clone()
             tracking.place([self.leaves[i]], [cut[at]], axes)
-        if not (whole or torch.compiler.is_compiling() or internals.transforms_active()):
-            tracking.untracked(self._remember_specs)
+        if not whole:
+            self._remember_specs()
 
     def _remember_specs(self) -> None:
         for x, spec in zip(self.leaves, self.specs, strict=True):
@@ -132,6 +132,7 @@ class Placed:
             for dim, parts in spec.parts.items():
                 self.leaves[i] = regroup(self.leaves[i], dim, parts, self.pieces(spec.dims[dim]))
         self._along_cuts(shard)
+        self._remember_specs()
 
     def unshard(self) -> None:
         self._along_cuts(unshard)

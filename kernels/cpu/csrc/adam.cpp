@@ -168,6 +168,7 @@ int sweep_if_usual(Update<float> step, const Chunk& chunk, Dtypes dtypes) {
   step.skip = false, step.has_mu = step.has_nu = true, step.has_residual = Values != State;
   step.has_float16_state = State == FLOAT16;
   if constexpr (State != FLOAT32) {
+    if (step.eps_root) return 0;  // The stages have no time to add it.
     // round_to_high_half trusts a NaN's low half to be zero. A coefficient's might not be.
     if (isnan(step.b1 + step.b2 + step.eps + step.grad_scale + step.l2 + step.rate + step.shrink))
       return 0;

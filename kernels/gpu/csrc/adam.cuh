@@ -28,8 +28,10 @@ struct Work {
   i64 count, chunks;
 };
 
+enum Hyper { B1, B2, EPS, EPS_ROOT, UNSCALE, MAX_NORM, DECAY, HYPERS };
+
 struct Recipe {
-  const double* hyper;    // For each member: b1, b2, eps, unscale, max_norm and the decay.
+  const double* hyper;    // For each member, HYPERS of them.
   const double* rates;    // For each member, `width` of them.
   const i64* steps;       // For each member, the steps taken before this one.
   const double* squares;  // For each member, the gradients' squared norm. It may be null.
@@ -72,21 +74,22 @@ INLINE Chunk locate(const Work& work, i64 index, unsigned chunk_size) {
 
 // The step of one chunk, computed in Real.
 template <class Real> struct Update {
-  Real b1, a1, b2, a2, eps, grad_scale, l2, rate, shrink;
+  Real b1, a1, b2, a2, eps, eps_root, grad_scale, l2, rate, shrink;
   bool skip, has_mu, has_nu, has_residual, has_float16_state;
 
   INLINE Update(const Recipe& recipe, const Chunk& chunk, bool has_float16_state)
       : has_mu(chunk.has(MU)), has_nu(chunk.has(NU)), has_residual(chunk.has(RESIDUAL)),
         has_float16_state(has_float16_state) {
-    const double* hyper = recipe.hyper + chunk.member * 6;
+    const double* hyper = recipe.hyper + chunk.member * HYPERS;
     const double lr = recipe.rates[chunk.member * recipe.width + chunk.leaf.setting / 2];
-    const double decay = chunk.leaf.setting % 2 ? 0 : hyper[5];
-    b1 = hyper[0], a1 = 1 - hyper[0], b2 = hyper[1], a2 = 1 - hyper[1];
-    eps = hyper[2], grad_scale = hyper[3], rate = lr, skip = false;
+    const double decay = chunk.leaf.setting % 2 ? 0 : hyper[DECAY];
+    b1 = hyper[B1], a1 = 1 - hyper[B1], b2 = hyper[B2], a2 = 1 - hyper[B2];
+    eps = hyper[EPS], eps_root = hyper[EPS_ROOT], grad_scale = hyper[UNSCALE];
+    rate = lr, skip = false;
     if (recipe.squares) {
-      const double squares = recipe.squares[chunk.member], norm = sqrt(squares) * hyper[3];
+      const double squares = recipe.squares[chunk.member], norm = sqrt(squares) * hyper[UNSCALE];
       skip = recipe.skip_nonfinite && !isfinite(squares);
-      if (norm > hyper[4]) grad_scale = hyper[3] * hyper[4] / norm;
+      if (norm > hyper[MAX_NORM]) grad_scale = hyper[UNSCALE] * hyper[MAX_NORM] / norm;
     }
     l2 = recipe.decoupled ? 0 : decay;
     shrink = recipe.decoupled ? lr * decay : 0;
@@ -94,7 +97,7 @@ template <class Real> struct Update {
       // Both corrections fold into constants. Each is 1 - b^t, in a form that holds for b near 1.
       const Real t = recipe.steps[chunk.member] + 1;
       const Real of_mu = -expm1(t * log1p(-a1)), of_root = sqrt(-expm1(t * log1p(-a2)));
-      rate *= of_root / of_mu, eps *= of_root;
+      rate *= of_root / of_mu, eps *= of_root, eps_root *= of_root * of_root;
     }
   }
 
@@ -124,7 +127,7 @@ template <class Real> struct Update {
     if (has_nu) {
       m = mad(b1, m, a1 * g);
       v = mad(b2, v, a2 * g * g);
-      direction = m / (root(v) + eps);
+      direction = m / (root(v + eps_root) + eps);
       if (has_float16_state) v = for_float16(v);
     } else if (has_mu) {
       direction = m = b1 * m + g;
