@@ -6,6 +6,7 @@ from torch import Tensor
 from puremoe.kernels import adam_offload, backend
 from puremoe.kernels.multi_tensor import Columns, Table, dense, tabulate
 from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam_backward import pulled_back
 
 
 def update(inputs: Columns, scalars: Scalars, options: Options) -> list[Tensor]:
@@ -32,6 +33,22 @@ def update_in_place(
                     x.copy_(result)
     for column in inputs[1:]:  # Or a pending backward pass would use the new values unawares.
         torch.autograd.graph.increment_version(column)
+
+
+def pull_back(
+    inputs: Columns, cotangents: Columns, scalars: Scalars, options: Options
+) -> list[Tensor]:
+    """As ``reference.adam_backward.pulled_back``."""
+    devices = [column[0].device for column in inputs if column]
+    if devices[-1] != devices[0] or backend.name(devices[0], "adam") == "reference":
+        return [x.contiguous() for x in pulled_back(inputs, cotangents, scalars, options)]
+    outputs = [adam_offload.empty_like(column, devices[0]) for column in inputs]
+    table = tabulate(inputs, outputs[1:], batched=scalars.steps.ndim > 0)
+    other = tabulate([inputs[0], *cotangents], outputs[:1], batched=scalars.steps.ndim > 0)
+    if options.settings:
+        table.rows["setting"] = options.settings
+    sums = backend.load("adam", devices[0]).pull_back(table, other, scalars, options)
+    return [*(x for column in outputs for x in column), sums]
 
 
 def sum_squares(table: Table) -> Tensor:

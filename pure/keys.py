@@ -143,7 +143,7 @@ def randint(
         (high > low) & (span > 0) & (span <= 2**62) & ((span <= 2**40) | (span & span - 1 == 0))
     )
     if isinstance(span, Tensor):
-        span = provided(span, is_even, _BAD_SPAN).to(draws.device)
+        span = provided(span, torch.as_tensor(is_even), _BAD_SPAN).to(draws.device)
     elif not is_even:
         raise ValueError(_BAD_SPAN)
     result = draws % span + low

@@ -9,6 +9,7 @@ Rules call primitives and torch, never kernels, which is what makes higher order
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import islice
 from operator import add
 from pathlib import Path
 from types import MappingProxyType
@@ -79,8 +80,10 @@ def primitive(
             several results, ``cotangent`` is a tuple that holds ``None`` for the unused ones.
         jvp: ``(tangents, *args) ->`` the result's tangent. An absent tangent is ``None``.
         unfused: The same function written with other primitives and torch. It runs in the
-            kernel's place wherever a derivative is wanted for which there is no rule. Only it
-            can differentiate tensors that are passed in lists.
+            kernel's place wherever a derivative is wanted for which there is no rule.
+
+    An operation with lists of tensors may have ``vjp`` and ``unfused``. Its ``needs`` and its
+    gradients have lists in the same places.
     """
     name, signature = schema.split("(", 1)
     qualified = f"{name}.{_OVERLOAD}"
@@ -95,7 +98,7 @@ def primitive(
         records = has_derivative and torch.is_grad_enabled() and not internals.is_below_autograd()
         if not (records and any(x.requires_grad for x in tensors)):
             return constant(*args)
-        return node.apply(None, *args) if vjp else differentiate(*args)
+        return apply(None, *args) if vjp else differentiate(*args)
 
     def differentiate(*args: Any) -> Any:
         reverse = torch.is_grad_enabled()
@@ -111,7 +114,7 @@ def primitive(
             return unfused(*args)
         if recording or dual:
             with internals.allow_single_level():
-                return node.apply(_Modes(reverse, internals.forward_mode_enabled()), *args)
+                return apply(_Modes(reverse, internals.forward_mode_enabled()), *args)
         with internals.below_autograd():
             return op(*args)
 
@@ -119,7 +122,10 @@ def primitive(
         with internals.below_autograd():
             return kernel(*args)
 
-    node = _autograd_node(name, call, constant, forward or _keep_arguments, vjp, jvp)
+    if vjp and (lists := _places(signature, "Tensor[]")):
+        apply = _node_with_lists(name, call, constant, vjp, lists)
+    else:
+        apply = _autograd_node(name, call, constant, forward or _keep_arguments, vjp, jvp).apply
     if has_derivative:
         _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(qualified, differentiate, "Autograd")
@@ -225,10 +231,13 @@ class _Modes(NamedTuple):
     forward: bool
 
 
-def _tensor_finder(signature: str) -> Callable[[Sequence[Any]], list[Tensor]]:
+def _places(signature: str, *kinds: str) -> list[int]:
     types = [declared.split()[0] for declared in signature.partition(") ->")[0].split(",")]
-    single = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
-    lists = [i for i, kind in enumerate(types) if kind == "Tensor[]"]
+    return [i for i, kind in enumerate(types) if kind in kinds]
+
+
+def _tensor_finder(signature: str) -> Callable[[Sequence[Any]], list[Tensor]]:
+    single, lists = _places(signature, "Tensor", "Tensor?"), _places(signature, "Tensor[]")
 
     def tensors_in(args: Sequence[Any]) -> list[Tensor]:
         tensors = [args[i] for i in single if args[i] is not None]
@@ -256,6 +265,30 @@ def _merge(tensors: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
 
 def _keep_arguments(run: Rule, needs: Sequence[bool], *args: Any) -> tuple[Any, Sequence[Any]]:
     return run(*args), args
+
+
+def _node_with_lists(name: str, op: Rule, kernel: Rule, vjp: Rule, lists: Sequence[int]) -> Rule:
+    """Autograd does not look into lists, so it is given their lengths and their members."""
+
+    def flat(args: Sequence[Any]) -> list[Any]:
+        return [y for i, x in enumerate(args) for y in (x if i in lists else [x])]
+
+    def nested(lengths: Sequence[int | None], values: Sequence[Any]) -> list[Any]:
+        rest = iter(values)
+        return [next(rest) if n is None else [*islice(rest, n)] for n in lengths]
+
+    def forward(run: Rule, _: Any, lengths: Any, *values: Any) -> tuple[Any, Sequence[Any]]:
+        return run(*nested(lengths, values)), (lengths, *values)
+
+    def backward(needs: Sequence[bool], cotangent: Any, lengths: Any, *values: Any) -> list[Any]:
+        return [None, *flat(vjp(nested(lengths, needs[1:]), cotangent, *nested(lengths, values)))]
+
+    def apply(modes: _Modes | None, *args: Any) -> Any:
+        lengths = [len(x) if i in lists else None for i, x in enumerate(args)]
+        return node.apply(modes, (*lengths,), *flat(args))
+
+    node = _autograd_node(name, op, kernel, forward, backward, None)
+    return apply
 
 
 def _autograd_node(name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, jvp: Any) -> Any:

@@ -25,7 +25,7 @@ class Hoisted:
 
     def __init__(self, f: Callable[..., Any]) -> None:
         reach = _Reach(f)
-        self.tensors = reach.tensors
+        self.tensors: list[Tensor] = reach.tensors
         self._reach = _Reach(reach.copy(reach.tensors)[0], self.tensors)
 
     @contextmanager
@@ -46,7 +46,8 @@ class _Reach:
     """All that a function can reach, and which of it must be copied to give it other tensors."""
 
     def __init__(self, f: Callable[..., Any], tensors: list[Tensor] | None = None) -> None:
-        self.f, found, holders, pending = f, {id(f): f}, defaultdict(list), [f]
+        found: dict[int, Any] = {id(f): f}
+        self.f, holders, pending = f, defaultdict(list), [f]
         while pending:
             for child in _children(x := pending.pop()):
                 holders[id(child)].append(id(x))
@@ -55,7 +56,8 @@ class _Reach:
                     pending.append(child)
         self.tensors = [*filter(_is_tracked, found.values())] if tensors is None else tensors
         # A variable may be rebound before the function runs again.
-        ids, self.copied = [*map(id, [*self.tensors, *_variables(f, set())])], {}
+        ids = [*map(id, [*self.tensors, *_variables(f, set())])]
+        self.copied: dict[int, Any] = {}
         while ids:
             if (i := ids.pop()) not in self.copied:
                 self.copied[i] = found[i]

@@ -91,7 +91,7 @@ def with_squares(
         take_shortcut(i, [grads[i]])
     squared.sizes.append(record.size() + max(formed))
     if frames():
-        pairs = [(x.total, [g]) for i, x in tallies.items() if (g := grads[i]) is not None]
+        pairs: Any = [(x.total, [grads[i]]) for i, x in tallies.items() if grads[i] is not None]
         tracking.inherit([total for total, _ in pairs], [g for _, g in pairs])
     return [tallies[i].total if i in tallies else grads[i] for i in leaves]
 
@@ -128,7 +128,7 @@ class _Record:
 
     def after(self, sources: Iterable[Any]) -> set[Node]:
         """The nodes that a gradient passes on its way to any of the ``sources``."""
-        pending, found = [*sources], set()
+        pending, found = [*sources], set[Node]()
         while pending:
             later = {use.node for use in self.uses.get(pending.pop(), ())} - found
             found |= later

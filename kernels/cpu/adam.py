@@ -1,4 +1,4 @@
-"""The optimizer step and the gradients' norm, on as many threads as torch uses."""
+"""The optimizer's step, its backward pass and the gradients' norm, on torch's number of threads."""
 
 from ctypes import addressof, c_char, c_int64
 from math import prod
@@ -8,34 +8,48 @@ from torch import Tensor
 
 from puremoe.kernels.cpu import library
 from puremoe.kernels.multi_tensor import HOST, Table, dtypes, extent
-from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam import HYPERS, Options, Scalars
 
 _CHUNK = 2**16
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # As in csrc/lanes.h.
 
 
 def update(table: Table, scalars: Scalars, options: Options) -> None:
-    held = [x if x is None else x.cpu().contiguous() for x in scalars]
-    recipe = (
-        *(0 if x is None else x.data_ptr() for x in held),
-        scalars.rates.shape[-1],
-        *options[1:],
-    )
-    _call(
-        "update", table.data, prod(table.batch), *recipe, *map(_DTYPES.index, dtypes(table.inputs))
-    )
+    _step("update", table, b"", scalars, options)
+
+
+def pull_back(table: Table, cotangents: Table, scalars: Scalars, options: Options) -> Tensor:
+    shape = *table.batch, extent(table.data, _CHUNK)[1], HYPERS + scalars.rates.shape[-1]
+    partial = torch.empty(shape, dtype=torch.float64, device=HOST)
+    _step("pull_back", table, cotangents.data, scalars, options, partial.data_ptr())
+    return torch.as_tensor(partial.numpy().sum(-2), device=HOST)
 
 
 def sum_squares(table: Table) -> Tensor:
     (_, chunks), dtype = extent(table.data, _CHUNK), table.inputs[0][0].dtype
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=HOST)
-    _call("sum_squares", table.data, prod(table.batch), partial.data_ptr(), _DTYPES.index(dtype))
+    _call("sum_squares", table, b"", partial.data_ptr(), _DTYPES.index(dtype))
     # NumPy's order of summation does not depend on the number of threads.
     return torch.as_tensor(partial.numpy().sum(-1), device=HOST)
 
 
-def _call(name: str, data: bytearray, members: int, *words: int) -> None:
+def _step(
+    name: str,
+    table: Table,
+    more: bytes | bytearray,
+    scalars: Scalars,
+    options: Options,
+    *words: int,
+) -> None:
+    held = [x if x is None else x.cpu().contiguous() for x in scalars]
+    pointers = [0 if x is None else x.data_ptr() for x in held]
+    recipe = *pointers, scalars.rates.shape[-1], *options[1:]
+    _call(name, table, more, *recipe, *map(_DTYPES.index, dtypes(table.inputs)), *words)
+
+
+def _call(name: str, table: Table, more: bytes | bytearray, *words: int) -> None:
     """Every function takes the address of a struct of 8-byte words, which starts with a ``Job``."""
-    work = addressof(c_char.from_buffer(data)), *extent(data, _CHUNK)
-    words = (*work, members, _CHUNK, torch.get_num_threads(), library.openmp(), *words)
+    data = table.data + more if more else table.data
+    work = addressof(c_char.from_buffer(data)), *extent(table.data, _CHUNK)
+    words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), library.openmp(), *words)
     getattr(library.load(library.best()), f"puremoe_{name}")((c_int64 * len(words))(*words))

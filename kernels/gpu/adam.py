@@ -1,4 +1,4 @@
-"""The optimizer step and the gradients' norm: one launch for any number of leaves."""
+"""The optimizer's step, its backward pass and the gradients' norm: one launch for all leaves."""
 
 import ctypes
 import struct
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from puremoe.kernels.multi_tensor import Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam import HYPERS, Options, Scalars
 from puremoe.kernels.runtime import driver
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv, launch
 
@@ -24,21 +24,40 @@ _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("8q")  # As in csrc/adam.cuh
 
 
 def update(table: Table, scalars: Scalars, options: Options) -> None:
-    device, members = table.inputs[0][0].device, prod(table.batch)
     read = sum([column[0].itemsize for column in table.inputs if column])
-    chunk = SHORT_CHUNK if read >= 12 else LONG_CHUNK
+    _step("update", SHORT_CHUNK if read >= 12 else LONG_CHUNK, table, b"", scalars, options)
+
+
+def pull_back(table: Table, cotangents: Table, scalars: Scalars, options: Options) -> Tensor:
+    shape = *table.batch, extent(table.data, LONG_CHUNK)[1], HYPERS + scalars.rates.shape[-1]
+    partial = table.inputs[0][0].new_empty(shape, dtype=torch.float64)
+    _step("pull_back", LONG_CHUNK, table, cotangents.data, scalars, options, partial)
+    return partial.sum(-2)
+
+
+def _step(
+    name: str,
+    chunk: int,
+    table: Table,
+    more: bytes | bytearray,
+    scalars: Scalars,
+    options: Options,
+    *results: Tensor,
+) -> None:
+    device, members = table.inputs[0][0].device, prod(table.batch)
     slots = sum([bool(column) << i for i, column in enumerate(table.inputs[2:])])
-    code = kernel("update", chunk, *dtypes(table.inputs), slots)
+    code = kernel(name, chunk, *dtypes(table.inputs), slots)
     carried = [_carried(x, device) for x in scalars]
-    memory, parcel = _send(b"".join([table.data, *(part for part, _ in carried)]), code, device)
-    address, pointers = _address(memory) + len(table.data), []
+    data = b"".join([table.data, more, *(part for part, _ in carried)])
+    memory, parcel = _send(data, code, device)
+    address, pointers = _address(memory) + len(table.data) + len(more), []
     for part, x in carried:
         pointers.append(address if part else _address(x))
         address += len(part)
     leaves, chunks = extent(table.data, chunk)
     work = _WORK.pack(_address(memory), leaves, chunks)
     recipe = _RECIPE.pack(*pointers, scalars.rates.shape[-1], *options[1:])
-    launch(code, device, members * chunks, THREADS, work, recipe, parcel)
+    launch(code, device, members * chunks, THREADS, work, recipe, *results, parcel)
 
 
 def sum_squares(table: Table) -> Tensor:

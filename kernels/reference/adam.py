@@ -10,6 +10,8 @@ from torch import Tensor
 from puremoe.kernels import precision
 from puremoe.kernels.multi_tensor import Columns, Table, dtypes
 
+HYPERS = 7
+
 
 class Scalars(NamedTuple):
     """What all leaves share. Each may start with a batch axis, which the leaves then have too."""
@@ -75,7 +77,7 @@ class Around:
             w = exact.where(exact.to(p.dtype) == p, w)
         g = (torch.where(skip, 0, g) if self.options.skip_nonfinite else g).to(self.wide) * scale
         is_coupled = self._decays(i) and not self.options.decoupled
-        return g + decay * _finite_part(w) if is_coupled else g, w
+        return g + decay * finite_part(w) if is_coupled else g, w
 
     def after(
         self, i: int, w: Tensor, move: Tensor, old: Sequence[Tensor], state: Sequence[Tensor]
@@ -84,11 +86,11 @@ class Around:
         p, rate = self.params[i], self.options.settings[i] // 2 if self.options.settings else 0
         lr, decay, skip = like(p, self.rates[rate], self.decay, self.skip)
         is_decoupled = self._decays(i) and self.options.decoupled
-        w = w - lr * (move + decay * _finite_part(w) if is_decoupled else move)
+        w = w - lr * (move + decay * finite_part(w) if is_decoupled else move)
         rounded = w.to(p.dtype)
         old, new = [p, *old], [rounded, *state]
         if self.residuals:
-            old, new = [*old, self.residuals[i]], [*new, _finite_part(w - rounded.to(self.wide))]
+            old, new = [*old, self.residuals[i]], [*new, finite_part(w - rounded.to(self.wide))]
         new = [y.to(x.device, x.dtype) for x, y in zip(old, new, strict=True)]
         if self.options.skip_nonfinite:
             return [torch.where(skip.to(x.device), x, y) for x, y in zip(old, new, strict=True)]
@@ -131,7 +133,7 @@ def like(p: Tensor, *scalars: Tensor) -> Sequence[Tensor]:
     return [x.reshape(len(x), *[1] * (p.ndim - 1)) if x.ndim else x for x in scalars]
 
 
-def _finite_part(x: Tensor) -> Tensor:
+def finite_part(x: Tensor) -> Tensor:
     """Decay leaves an infinite parameter alone, such as an entry of a mask. It would become NaN."""
     return x.where(x.isfinite(), 0)
 

@@ -126,7 +126,7 @@ def _by_expert(
             )
         return values
 
-    found = []
+    found: list[tuple[Group, Setting, tuple[int, ...]]] = []
     for place, i in enumerate(x.positions):
         hyper = [*setting.hyper[:-1], own("weight_decay", setting.hyper[-1], i)]
         rates = [own("lr", rate, i) for rate in setting.rates]

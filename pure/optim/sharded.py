@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from puremoe.pure import tracking, tree
-from puremoe.pure.checks import Checker
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Leaves
 from puremoe.pure.optim.optimizers import Optimizer, scheme_of
 from puremoe.pure.optim.recipe import difference
-from puremoe.pure.optim.state import SLOTS, OptimizerState
+from puremoe.pure.optim.state import SLOTS, OptimizerState, float_problem
 from puremoe.pure.optim.step import have_memory, is_transformed
 from puremoe.pure.optim.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
@@ -218,7 +217,8 @@ def _are_shares(grads: list[Tensor], axis: str, declared: bool | None) -> list[b
 
 
 def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _Cut:
-    Checker(_WHO).tensor(name, x)
+    if not isinstance(x, Tensor):  # The optimizer checks the rest, since it may freeze the leaf.
+        raise TypeError(f"{_WHO}: {name} {float_problem(x)}")
     check_spec(_WHO, name, x, spec, mesh.shape)
     free = tuple([axis for axis in axes if axis not in spec.axes])
     dims = [*spec.dims, *[()] * (x.ndim - len(spec.dims))]

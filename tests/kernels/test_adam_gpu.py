@@ -61,15 +61,17 @@ def test_the_kernels_compile(capability, dtypes, monkeypatch):
     monkeypatch.setattr(driver, "parameter_bytes", lambda: 32_764)
     kernel = adam.kernel.__wrapped__("update", adam.SHORT_CHUNK, *dtypes, slots=7)
     code = nvrtc.cubin(kernel.file, kernel.defines, capability)
-    assert all(f".text.{name}".encode() in code for name in ("update", "sum_squares", "upload"))
+    names = "update", "pull_back", "sum_squares", "upload"
+    assert all(f".text.{name}".encode() in code for name in names)
 
 
 @pytest.mark.parametrize("leaves", [3, 400])
 def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, leaves, room):
     """Both backends compile the structs of adam.cuh, so this checks their packing without a GPU."""
 
-    def launch(kernel, device, blocks, threads, first, second, parcel):
-        assert 0.9 * room < len(parcel) <= room - 88
+    def launch(kernel, device, blocks, threads, first, second, *others):
+        *results, parcel = others
+        assert 0.9 * room < len(parcel) <= room - 96
         held = ctypes.create_string_buffer(parcel)
         if kernel.name == "upload":
             return ctypes.memmove(first, held, 8 * second)
@@ -78,9 +80,16 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
             return address + ctypes.addressof(held) * (address < len(parcel))
 
         table, count, chunks = struct.unpack("3q", first)
-        if kernel.name == "update":
+        if kernel.name != "sum_squares":
             recipe = struct.unpack("8q", second)
-            rest = [*map(resolve, recipe[:4]), *recipe[4:], 2, 2, 2]
+            rest = [
+                *map(resolve, recipe[:4]),
+                *recipe[4:],
+                2,
+                2,
+                2,
+                *[x.data_ptr() for x in results],
+            ]
         else:
             rest = [second.data_ptr(), 2]  # 2 stands for float32.
         chunk = int(dict(define.split("=") for define in kernel.defines)["CHUNK"])
@@ -89,11 +98,19 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
         function(struct.pack(f"{len(words)}q", *words))
 
     params, history = problem([(20_001,)] + [(2,)] * leaves, steps=2)
-    optimizer = pm.adamw(0.1, eps=0.1, max_grad_norm=1.0)
-    expected = ours(optimizer, params, history, donate=True)[0]
+
+    def trained(lr, **options):
+        optimizer = pm.adamw(lr, eps=0.1, max_grad_norm=1.0)
+        return torch.cat(ours(optimizer, params, history, **options)[0])
+
+    def run():
+        slope = torch.func.grad(lambda lr: trained(lr).square().sum())(torch.tensor(0.1))
+        return trained(0.1, donate=True), slope
+
+    expected = run()
     monkeypatch.setattr(adam, "launch", launch)
     monkeypatch.setattr(backend, "load", lambda *args, **options: adam)
-    assert_near(torch.cat(ours(optimizer, params, history, donate=True)[0]), torch.cat(expected))
+    assert_near(run(), expected)
 
 
 @gpu

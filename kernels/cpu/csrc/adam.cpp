@@ -1,4 +1,4 @@
-// The optimizer step and the gradients' norm. The arithmetic is the GPU's, from adam.cuh.
+// The optimizer's step, its backward pass and the gradients' norm. The arithmetic is in adam.cuh.
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -23,6 +23,11 @@ struct UpdateCall {
   Job job;
   Recipe recipe;
   Dtypes dtypes;
+};
+
+struct PullbackCall {
+  UpdateCall of;
+  double* partial;
 };
 
 struct NormCall {
@@ -194,22 +199,55 @@ template <class Real> void update(const Recipe& recipe, const Chunk& chunk, Dtyp
   sweep(step, chunk, dtypes, whole, chunk.size, chunk.size - whole);
 }
 
+// Sixteen running sums of each term in every build, so that all add in the same order.
+template <class Real>
+void pull_back(const UpdateCall& call, const Chunk& chunk, double* partial) {
+  using Values = Vector<Real>;
+  const auto [grad, param, state] = call.dtypes;
+  const Dtype dtype[] = {grad, param, state, state, state};
+  const Chunk other = beside(call.job.work, chunk);
+  const Pullback<Real> back(call.recipe, chunk);
+  double lanes[SUMS][16] = {};
+  const auto advance = [&](int i, int count) __attribute__((always_inline)) {
+    Values x[COLUMNS] = {}, d[COLUMNS] = {}, terms[SUMS];
+    for (const Column c : {GRAD, PARAM, MU, NU, RESIDUAL}) {
+      if (!chunk.has(c)) continue;
+      x[c] = load<Real>(dtype[c], chunk.input(c, bytes(dtype[c])), i, count);
+      if (c != GRAD) d[c] = load<Real>(dtype[c], other.input(c, bytes(dtype[c])), i, count);
+    }
+    back.apply(x, d, terms, [](Values y) { return root(y); },
+               [&](Values y) { return nearest<Real>(dtype[PARAM], y); });
+    store(dtype[GRAD], other.output(PARAM, bytes(dtype[GRAD])), i, count, d[GRAD]);
+    for (const Column c : {PARAM, MU, NU, RESIDUAL})
+      if (chunk.has(c)) store(dtype[c], chunk.output(c, bytes(dtype[c])), i, count, d[c]);
+    for (int k = 0; k < SUMS; ++k)
+      for (int lane = 0; lane < count; ++lane) lanes[k][i % 16 + lane] += terms[k][lane];
+  };
+  const int whole = chunk.size / LANES * LANES;
+  for (int i = 0; i < whole; i += LANES) advance(i, LANES);
+  if (whole < chunk.size) advance(whole, chunk.size - whole);
+  double sums[SUMS];
+  for (int k = 0; k < SUMS; ++k) sums[k] = std::accumulate(lanes[k], lanes[k] + 16, 0.0);
+  for (int place = 0; place < HYPERS + call.recipe.width; ++place)
+    partial[place] = sum_at(sums, chunk, place);
+}
+
 // Thirty-two running sums in every build, so that all add in the same order.
 template <Dtype Stored> double sum_squares(const Chunk& chunk) {
-  constexpr int SUMS = 32;
+  constexpr int RUNS = 32;
   const char* grad = chunk.input(GRAD, bytes(Stored));
-  double sums[SUMS] = {};
+  double sums[RUNS] = {};
   const auto add = [&](int i, int count) __attribute__((always_inline)) {
     using Real = std::conditional_t<Stored == FLOAT64, double, float>;
-    Real values[SUMS] = {};
+    Real values[RUNS] = {};
     for (int k = 0; k < count; k += LANES)
       write<Real>(values, k, LANES, load<Real>(Stored, grad, i + k, std::min(LANES, count - k)));
-    for (int k = 0; k < SUMS; ++k) sums[k] += double(values[k]) * values[k];
+    for (int k = 0; k < RUNS; ++k) sums[k] += double(values[k]) * values[k];
   };
-  const int whole = chunk.size / SUMS * SUMS;
-  for (int i = 0; i < whole; i += SUMS) add(i, SUMS);
+  const int whole = chunk.size / RUNS * RUNS;
+  for (int i = 0; i < whole; i += RUNS) add(i, RUNS);
   add(whole, chunk.size - whole);
-  return std::accumulate(sums, sums + SUMS, 0.0);
+  return std::accumulate(sums, sums + RUNS, 0.0);
 }
 
 }  // namespace
@@ -218,6 +256,14 @@ extern "C" void puremoe_update(const UpdateCall& call) {
   const bool is_double = call.dtypes.param == FLOAT64 || call.dtypes.state == FLOAT64;
   for_each_chunk(call.job, [&](i64, const Chunk& chunk) {
     (is_double ? update<double> : update<float>)(call.recipe, chunk, call.dtypes);
+  });
+}
+
+extern "C" void puremoe_pull_back(const PullbackCall& call) {
+  const bool is_double = call.of.dtypes.param == FLOAT64 || call.of.dtypes.state == FLOAT64;
+  for_each_chunk(call.of.job, [&](i64 i, const Chunk& chunk) {
+    double* row = call.partial + i * (HYPERS + call.of.recipe.width);
+    (is_double ? pull_back<double> : pull_back<float>)(call.of, chunk, row);
   });
 }
 

@@ -1,4 +1,5 @@
-// The optimizer step and the gradients' norm. A block takes one chunk of one leaf.
+// The optimizer's step, its backward pass and the gradients' norm.
+// A block takes one chunk of one leaf.
 // The names in capitals are defined by adam.py.
 #include "adam.cuh"
 #include "common.cuh"
@@ -87,12 +88,16 @@ struct Operands {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    update(Work work, Recipe recipe, const __grid_constant__ Parcel parcel) {
+INLINE void resolve(Work& work, Recipe& recipe, const Parcel& parcel) {
   work.leaves = parcel.resolve(work.leaves);
   recipe.hyper = parcel.resolve(recipe.hyper), recipe.rates = parcel.resolve(recipe.rates);
   recipe.steps = parcel.resolve(recipe.steps);
   if (recipe.squares) recipe.squares = parcel.resolve(recipe.squares);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    update(Work work, Recipe recipe, const __grid_constant__ Parcel parcel) {
+  resolve(work, recipe, parcel);
   const Chunk chunk = locate(work, blockIdx.x, CHUNK);
   Update<Real> step(recipe, chunk, IS_HALF<State>);
   // As constants, these leave the loop nothing to test.
@@ -104,6 +109,49 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     operands.advance<WIDTH>(step, i);
 #pragma unroll 1
   for (int i = packed + threadIdx.x; i < chunk.size; i += THREADS) operands.advance<1>(step, i);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    pull_back(Work work, Recipe recipe, double* partial, const __grid_constant__ Parcel parcel) {
+  resolve(work, recipe, parcel);
+  const Chunk chunk = locate(work, blockIdx.x, CHUNK), other = beside(work, chunk);
+  const Pullback<Real> back(recipe, chunk);
+  Real sums[SUMS] = {};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < chunk.size; i += THREADS) {
+    Real x[COLUMNS] = {}, d[COLUMNS] = {}, terms[SUMS];
+    x[GRAD] = input<Grad>(chunk, GRAD)[i];
+    x[PARAM] = input<Param>(chunk, PARAM)[i], d[PARAM] = input<Param>(other, PARAM)[i];
+#pragma unroll
+    for (int c = MU; c < COLUMNS; ++c)
+      if (SLOTS >> (c - MU) & 1)
+        x[c] = input<State>(chunk, Column(c))[i], d[c] = input<State>(other, Column(c))[i];
+    back.apply(x, d, terms, [](Real y) { return sqrt(y); }, [](Real y) { return Real(Param(y)); });
+    output<Grad>(other, PARAM)[i] = Grad(d[GRAD]), output<Param>(chunk, PARAM)[i] = Param(d[PARAM]);
+#pragma unroll
+    for (int c = MU; c < COLUMNS; ++c)
+      if (SLOTS >> (c - MU) & 1) output<State>(chunk, Column(c))[i] = State(d[c]);
+#pragma unroll
+    for (int k = 0; k < SUMS; ++k) sums[k] += terms[k];
+  }
+
+  __shared__ double warps[SUMS][THREADS / 32], totals[SUMS];
+#pragma unroll
+  for (int k = 0; k < SUMS; ++k) {
+    double sum = sums[k];
+    for (int gap = 16; gap; gap /= 2) sum += __shfl_down_sync(ALL_LANES, sum, gap);
+    if (threadIdx.x % 32 == 0) warps[k][threadIdx.x / 32] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x < SUMS) {
+    double sum = 0;
+    for (const double part : warps[threadIdx.x]) sum += part;
+    totals[threadIdx.x] = sum;
+  }
+  __syncthreads();
+  const i64 places = HYPERS + recipe.width;
+  for (int place = threadIdx.x; place < places; place += THREADS)
+    partial[blockIdx.x * places + place] = sum_at(totals, chunk, place);
 }
 
 // In double, so that the result is finite whenever the gradients are. No atomics: bits repeat.

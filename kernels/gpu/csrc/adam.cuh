@@ -136,3 +136,87 @@ template <class Real> struct Update {
     if (has_residual) residual = finite_part(p - round(p));
   }
 };
+
+// The backward pass of a step has a second table after the first. Its inputs are the cotangents
+// of the step's results, and its PARAM output is the gradient's own.
+INLINE Chunk beside(const Work& work, const Chunk& chunk) {
+  return {(&chunk.leaf)[work.count], chunk.member, chunk.start, chunk.size};
+}
+
+// What is summed over the elements: the gradient of each Hyper, and then of the leaf's rate. That
+// of UNSCALE is of the gradients' whole factor, and the caller works out MAX_NORM's from it.
+constexpr int RATE = HYPERS, SUMS = HYPERS + 1;
+
+// A chunk's row of partial sums has a place for each rate.
+INLINE double sum_at(const double* sums, const Chunk& chunk, int place) {
+  return place < HYPERS ? sums[place] : place - HYPERS == chunk.leaf.setting / 2 ? sums[RATE] : 0;
+}
+
+// The backward pass of one chunk. reference/adam_backward.py has the same in torch.
+template <class Real> struct Pullback {
+  const Update<Real> step;
+  Real lr, eps, eps_root, decay, decays, is_decoupled, over_c1, over_c2, slope1, slope2;
+
+  INLINE Pullback(const Recipe& recipe, const Chunk& chunk) : step(recipe, chunk, false) {
+    const double* hyper = recipe.hyper + chunk.member * HYPERS;
+    lr = recipe.rates[chunk.member * recipe.width + chunk.leaf.setting / 2];
+    eps = hyper[EPS], eps_root = hyper[EPS_ROOT], is_decoupled = recipe.decoupled != 0;
+    decays = chunk.leaf.setting % 2 == 0, decay = decays * hyper[DECAY];
+    over_c1 = over_c2 = 1, slope1 = slope2 = 0;
+    if (recipe.bias_correction) {
+      const Real t = recipe.steps[chunk.member] + 1;
+      correct(t, step.a1, over_c1, slope1), correct(t, step.a2, over_c2, slope2);
+    }
+  }
+
+  // For b = 1 - a: the inverse of the correction 1 - b^t, and the slope of b^t over that.
+  static INLINE void correct(Real t, Real a, Real& inverse, Real& slope) {
+    const Real log_b = log1p(-a);
+    inverse = -1 / expm1(t * log_b);
+    slope = inverse * (t > 1 ? t * exp((t - 1) * log_b) : 1);
+  }
+
+  // `d` comes with the cotangents of the results, and leaves with those of the inputs `x`.
+  template <class Values, class Root, class Round>
+  INLINE void apply(const Values (&x)[COLUMNS], Values (&d)[COLUMNS], Values (&terms)[SUMS],
+                    Root root, Round round) const {
+    const Values zero = {};
+    d[GRAD] = zero;
+    for (Values& term : terms) term = zero;
+    if (step.skip) return;
+    Values p = x[PARAM], uses_residual = zero;
+    if (step.has_residual) {
+      uses_residual = round(p + x[RESIDUAL]) == p ? zero + 1 : zero;
+      p = uses_residual != Real(0) ? p + x[RESIDUAL] : p;
+    }
+    const Values finite = step.finite_part(p), g = x[GRAD] * step.grad_scale + step.l2 * finite;
+    const Values d_direction = -lr * d[PARAM];
+    Values direction = g, d_g = d_direction;
+    if (step.has_nu) {
+      const Values m = (step.b1 * x[MU] + step.a1 * g) * over_c1;
+      const Values v = (step.b2 * x[NU] + step.a2 * g * g) * over_c2;
+      const Values r = root(v + eps_root), inverse = Real(1) / (r + eps);
+      direction = m * inverse;
+      const Values d_m = d_direction * inverse, d_r = -d_m * direction;
+      const Values d_v = step.finite_part(r) > Real(0) ? d_r / (r + r) : zero;
+      const Values d_mu = d[MU] + d_m * over_c1, d_nu = d[NU] + d_v * over_c2;
+      terms[B1] = d_mu * (x[MU] - g) + d_m * m * slope1;
+      terms[B2] = d_nu * (x[NU] - g * g) + d_v * v * slope2;
+      terms[EPS] = d_r, terms[EPS_ROOT] = d_v;
+      d_g = step.a1 * d_mu + 2 * step.a2 * g * d_nu;
+      d[MU] = step.b1 * d_mu, d[NU] = step.b2 * d_nu;
+    } else if (step.has_mu) {
+      direction = step.b1 * x[MU] + g;
+      d_g = d[MU] + d_direction;
+      terms[B1] = d_g * x[MU];
+      d[MU] = step.b1 * d_g;
+    }
+    const Values d_decayed = is_decoupled ? d_direction : d_g;
+    terms[UNSCALE] = d_g * x[GRAD];
+    terms[DECAY] = decays * d_decayed * finite;
+    terms[RATE] = -d[PARAM] * (direction + is_decoupled * decay * finite);
+    d[GRAD] = d_g * step.grad_scale;
+    if (decay) d[PARAM] += finite == p ? decay * d_decayed : zero;
+    d[RESIDUAL] = uses_residual * d[PARAM];
+  }
+};

@@ -217,7 +217,7 @@ def test_neighbouring_views_and_shared_gradients_are_fine(device, dim):
         (lambda: pm.adam(-1.0), "adam: lr is -1.0, but must be at least 0 and finite"),
         (lambda: pm.adam(None), "adam: lr is None, but must be a number or a scalar tensor"),
         (lambda: pm.adam({"a": "1e-3"}), """adam: lr["a"] is '1e-3'"""),
-        (lambda: pm.adamw(torch.ones(2)), "adamw: lr has shape [2], but must be a scalar"),
+        (lambda: pm.adamw(torch.ones(2, 1)), "adamw: lr has shape [2, 1], but must be a scalar"),
         (lambda: pm.adamw(0.1, b2=1), "b2 is 1, but must be at least 0 and below 1"),
         (lambda: pm.adamw(0.1, eps=float("nan")), "eps is nan"),
         (lambda: pm.sgd(0.1, momentum=-0.1), "sgd: momentum is -0.1"),
