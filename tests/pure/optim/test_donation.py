@@ -224,7 +224,10 @@ def test_neighbouring_views_and_shared_gradients_are_fine(device, dim):
         (lambda: pm.adam(0.1, state_dtype=torch.int8), "state_dtype is torch.int8"),
         (lambda: pm.adam(0.1).init({"n": torch.arange(2)}), 'params["n"] has dtype torch.int64'),
         (lambda: pm.adam({"a": 0.1}).step(*named("cpu")), 'lr has nothing for params["layer"]'),
-        (lambda: pm.adam(lambda t: t[None]).step(*named("cpu")), "schedule's result has shape [1]"),
+        (
+            lambda: pm.adam(lambda t: t[None, None]).step(*named("cpu")),
+            "schedule's result has shape [1, 1]",
+        ),
         (lambda: pm.adam(0.1, decay_mask=0.5).step(*named("cpu")), 'gives 0.5 for params["a"]'),
         (lambda: ADAM.step(*named("cpu"), loss_scale=0), "loss_scale is 0"),
         (lambda: ADAM.step(*named("cpu"), loss_scale=pm.init_loss_scale()), "loss_scale is Loss"),
