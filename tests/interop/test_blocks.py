@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import puremoe as pm
 from puremoe.interop.transformers import load_block, save_block
 from tests.helpers import output_and_gradients, randn
+from tests.interop import zoo
 from tests.interop.blocks import (
     INDEX,
     SMALL_SHARDS,
@@ -146,16 +147,48 @@ def test_settings_that_a_live_block_does_not_read_are_ignored():
 def test_experts_with_different_activations_are_refused():
     model = tiny_model("deepseek_v3")
     block_of(model).shared_experts.act_fn = torch.nn.Tanh()
-    with pytest.raises(ValueError, match=r"one activation, but have .* and Tanh"):
+    with pytest.raises(ValueError, match=r"one activation, but have swiglu and .*Tanh"):
         load_block(model, 1)
 
 
-def test_a_wrapped_model_is_not_called_dense():
+def test_a_block_with_no_adapter_is_read_and_written_through_peft():
+    peft, model = pytest.importorskip("peft"), tiny_model("mixtral")
+    expected, block = load_block(model, 1), block_of(model)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    params, config = load_block(wrapped, 1)
+    assert_same(params, expected[0])
+    assert config == expected[1]
+    save_block(wrapped, 1, tree_map(torch.neg, params))
+    assert_same(block.experts.down_proj, -params["experts"]["down"])
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": [], "target_parameters": ["experts.down_proj"]},
+        {"target_modules": [], "target_parameters": ["gate.weight"]},
+        {"target_modules": ["shared_expert_gate"]},
+    ],
+    ids=["experts", "router", "shared"],
+)
+def test_an_adapter_in_the_block_is_named_and_can_be_merged(targets):
+    peft, model = pytest.importorskip("peft"), zoo.build("qwen2_moe")
+    params, x = load_block(model, 1)[0], torch.randn(2, 5, DIM)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **targets))
+    for call in lambda: load_block(wrapped, 1), lambda: save_block(wrapped, 1, params):
+        with pytest.raises(ValueError, match=r"is a peft\..* Merge any adapters"):
+            call()
+    adapted = block_of(model)(x)
+    params, config = load_block(wrapped.merge_and_unload(), 1)
+    torch.testing.assert_close(pm.moe(params, x, config)[0], adapted, rtol=1e-5, atol=1e-4)
+
+
+def test_a_router_of_the_users_own_class_is_refused():
     model = tiny_model("mixtral")
-    wrapper = torch.nn.ModuleDict({"base_model": torch.nn.ModuleDict({"model": model})})
-    wrapper.config = model.config
-    with pytest.raises(ValueError, match="wrapped or has adapters"):
-        load_block(wrapper, 1)
+    router = block_of(model).gate
+    router.__class__ = type("Sharper", (type(router),), {"__module__": __name__})
+    with pytest.raises(ValueError, match=r"mlp\.gate is a .*Sharper"):
+        load_block(model, 1)
 
 
 def test_a_model_without_a_head(tmp_path):

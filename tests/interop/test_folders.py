@@ -114,24 +114,30 @@ def indexed(files):
 
 
 FAULTS = {
-    "model_type 'llama', which is not supported": configured(model_type="llama"),
+    "model_type 'llama', has no layer with experts": configured(model_type="llama"),
     "model_type None": configured(model_type=None),
     "quantised with fp8": configured(quantization_config={"quant_method": "fp8"}),
     "quantised with .*load_in_4bit": configured(quantization_config={"load_in_4bit": True}),
     "(?s)invalid: .*num_local_experts": configured(num_local_experts="four"),
-    "invalid: .*k is 5, but there are 4 experts": configured(num_experts_per_tok=5),
+    "not supported: .*k is 5, but there are 4 experts": configured(num_experts_per_tok=5),
     "invalid: .*swiglu2": configured(hidden_act="swiglu2"),
     r"has shape \[24, 16\], but must be \[20, 16\]": configured(intermediate_size=20),
     "experts.3.w1.weight, which its config does not call for": configured(num_local_experts=3),
     "weight_scale_inv, which .* would be ignored": with_tensor(f"{W1}_scale_inv", torch.ones(1)),
     "w1.weight in .* is torch.int8": with_tensor(W1, torch.ones(24, DIM, dtype=torch.int8)),
-    f"has no {W1}": lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(W1)),
+    "layer 1 of .* has no experts.3.w1.weight": lambda folder: edit_tensors(
+        folder, lambda tensors: tensors.pop(W1)
+    ),
+    "has both .*w1.weight and .*w1.weight": with_tensor(W1.removeprefix("model."), torch.ones(1)),
+    "mlp.experts.down_proj, which .* would be ignored": with_tensor(
+        "model.layers.1.mlp.experts.down_proj", torch.ones(4, DIM, 24)
+    ),
     "safetensors is cut short": cut("model.safetensors", -1),
     "safetensors is cut short, damaged": cut("model.safetensors", 0),
     "config.json is not valid JSON": cut("config.json", 50),
     "config.json holds a list": lambda folder: (folder / "config.json").write_text("[]"),
     "experts is 1,000,000,000, and the limit": configured(num_local_experts=10**9),
-    "a width is 1,000,000,.*, and the limit": configured(intermediate_size=10**30),
+    "intermediate_size is 1,000,000,.*, and the limit": configured(intermediate_size=10**30),
     "(?s)invalid: .*hidden_size": configured(hidden_size=1e30),
     "num_hidden_layers is 1,000,000,000": configured(num_hidden_layers=10**9),
     "num_labels is 1,000,000,000": configured(num_labels=10**9),
@@ -184,6 +190,20 @@ def test_a_mutated_config_gives_a_block_that_runs_or_a_refusal(family, tmp_path)
     assert outcomes == {"refused", "loaded"}
 
 
+def test_switch_builds_no_more_experts_than_the_files_could_hold(tmp_path):
+    saved(tmp_path, "switch_transformers")
+    edit_json(tmp_path / "config.json", num_experts=2**16)
+    with pytest.raises(ValueError, match=r"65,536 experts, but \d+ tensors"):
+        load_block(tmp_path, 1)
+
+
+@pytest.mark.parametrize("architectures", [None, ["RemoteModel"], ["LlamaForCausalLM"]], ids=str)
+def test_the_saved_class_need_not_be_known(architectures, tmp_path):
+    model = saved(tmp_path)
+    edit_json(tmp_path / "config.json", architectures=architectures, attn_implementation="a/kernel")
+    assert_same(load_block(tmp_path, 1)[0], load_block(model, 1)[0])
+
+
 def test_the_weights_are_those_that_the_config_names(tmp_path):
     chosen = saved(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "chosen.safetensors")
@@ -203,7 +223,7 @@ def test_wrong_arguments_are_explained(mixtral):
         "layer is -1": (load_block, mixtral, -1),
         "is a file; pass the model's folder": (load_block, mixtral / "config.json", 1),
         "there is no folder": (load_block, str(mixtral / "absent"), 1),
-        "has no config; pass a whole model": (load_block, block_of(qwen), 1),
+        "pass a whole MoE model": (load_block, block_of(qwen), 1),
         "is on the meta device": (save_block, tiny_model("mixtral").to("meta"), 1, params),
         r'params\["router"\]\["weight"\] has shape \[4, 16\]': (save_block, qwen, 1, params),
         r'params\["shared"\] would be ignored': (save_block, mixtral, 1, params | {"shared": {}}),

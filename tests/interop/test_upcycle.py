@@ -40,6 +40,32 @@ def test_the_layer_computes_what_the_mlp_did(source, changes):
     assert routing.experts.unique().numel() == config.num_experts
 
 
+@pytest.mark.parametrize("source", [gpt2, qwen3])
+def test_slices_of_the_mlp_add_up_to_it(source):
+    mlp, dense, config = source()
+    config = replace(config, hidden=8, num_experts=12, router=pm.TopK(6))
+    x = torch.randn(30, DIM, dtype=torch.float64)
+    y, routing = pm.moe(pm.upcycle(pm.key(0), dense, config, split=3), x, config)
+    torch.testing.assert_close(y, mlp(x), rtol=1e-12, atol=1e-12)
+    assert routing.experts.unique().numel() == 12
+
+
+def test_redrawing_replaces_whole_units_with_weights_like_theirs():
+    config = pm.MoEConfig(64, 200, 3, pm.TopK(2))
+    gate, up, down = (mean + std * torch.randn(200, 64) for mean, std in [(1, 2), (-3, 1), (0, 5)])
+    dense = {"up": torch.cat([gate, up]), "down": down.T}
+    experts = pm.upcycle(pm.key(0), dense, config, redraw=0.25)["experts"]
+    parts = *experts["up"].chunk(2, 1), experts["down"].mT
+    units = (parts[0] != gate).any(-1)
+    assert units.sum(1).tolist() == [50] * 3 and len(units.unique(dim=0)) == 3
+    for new, old in zip(parts, (gate, up, down), strict=True):
+        assert (new != old).equal(units[..., None].expand_as(new))
+        old = old.expand_as(new)
+        assert abs(new[units].mean() - old[units].mean()) < 0.05 * old.std()
+        assert abs(new[units].std() / old[units].std() - 1) < 0.05
+    assert abs(torch.stack([x[units].flatten() for x in parts]).corrcoef().triu(1)).max() < 0.05
+
+
 def test_training_parts_the_experts_and_leaves_the_mlp_alone():
     mlp, dense, config = gpt2()
     x, optimizer = torch.randn(32, DIM, dtype=torch.float64), pm.adam(0.01)
@@ -54,7 +80,11 @@ def test_training_parts_the_experts_and_leaves_the_mlp_alone():
 def test_the_router_is_that_of_init_moe_for_each_mapped_key():
     _, dense, config = qwen3()
     keys = pm.split(pm.key(0), 2)
-    routers = vmap(lambda key: pm.upcycle(key, dense, config)["router"]["weight"])(keys)
+    mapped = vmap(lambda key: pm.upcycle(key, dense, config, redraw=0.5))(keys)
+    torch.testing.assert_close(
+        mapped["experts"]["up"][1], pm.upcycle(keys[1], dense, config, redraw=0.5)["experts"]["up"]
+    )
+    routers = mapped["router"]["weight"]
     assert routers[1].equal(pm.init_moe(keys[1], config, dtype=torch.float64)["router"]["weight"])
 
 
@@ -70,3 +100,6 @@ def test_mistakes_are_named():
     for given, config, message in cases:
         with pytest.raises((TypeError, ValueError), match=message):
             pm.upcycle(pm.key(0), given, config)
+    _, dense, config = qwen3()
+    with pytest.raises(ValueError, match="split needs a LinearGate"):
+        pm.upcycle(pm.key(0), dense, replace(config, hidden=12, gate=pm.CosineGate()), split=2)

@@ -1,10 +1,13 @@
-"""Hugging Face transformers: run its models on our kernels, and read and write their MoE blocks.
+"""Hugging Face transformers: run, upcycle and record its models, and read and write their blocks.
 
 The modules below this one import transformers, and so are loaded on use.
 """
 
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +16,9 @@ from puremoe.kernels.precision import FLOATS
 from puremoe.pure.checks import Checker
 from puremoe.pure.keys import Device
 from puremoe.pure.layer.config import MoEConfig, Params
+from puremoe.pure.routers.routing import Routing
 
-__all__ = ["load_block", "register", "save_block"]
+__all__ = ["load_block", "record_routing", "register", "save_block", "upcycle_model"]
 
 
 def register() -> None:
@@ -40,7 +44,7 @@ def load_block(
     dtype: torch.dtype | None = None,
     device: Device = None,
 ) -> tuple[Params, MoEConfig]:
-    """Read one MoE block of Mixtral, Qwen3-MoE, OLMoE, DeepSeek-V3, GraniteMoE, GPT-OSS or Switch.
+    """Read one MoE block of Mixtral, Qwen, DeepSeek, GLM, GPT-OSS or most other families.
 
     Args:
         source: A model, a folder of safetensors that ``save_pretrained`` wrote, or a name on the
@@ -53,7 +57,7 @@ def load_block(
 
     Returns:
         ``(params, config)``, with which ``moe`` computes what the block does in evaluation mode.
-        The parameters are copies. DeepSeek-V3's balancing bias is ``config.router.bias``.
+        The parameters are copies. A balancing bias is ``config.router.bias``.
     """
     _require_transformers("load_block")
     from puremoe.interop.transformers.block import Block
@@ -83,7 +87,7 @@ def save_block(
         params: As ``load_block`` gave them. They are rounded to the dtypes that are stored. NaN is
             refused.
         decoder: For Switch, take the decoder's layer and not the encoder's.
-        bias: ``[E]``, a new balancing bias for DeepSeek-V3. By default the stored one stays.
+        bias: ``[E]``, a new balancing bias, if the block has one. By default the stored one stays.
     """
     _require_transformers("save_block")
     from puremoe.interop.transformers.block import Block
@@ -91,6 +95,58 @@ def save_block(
 
     check = Checker("save_block")
     Block(check, open_store(check, target, hub=False), layer, decoder).save(params, bias)
+
+
+def upcycle_model(
+    model: nn.Module,
+    num_experts: int,
+    k: int,
+    *,
+    split: int = 1,
+    redraw: float = 0.0,
+    key: Tensor | None = None,
+) -> Any:
+    """Make a dense model into one of transformers' own MoE models, with the same logits.
+
+    Args:
+        model: A Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Granite or OLMo 2. It is left as it is.
+        num_experts: How many experts take the place of each MLP.
+        k: Choices for each token. With 1, the routers get no gradient from the output.
+        split: Cut each MLP into so many narrower experts. It divides ``num_experts`` and ``k``.
+        redraw: The share of each expert's hidden units to draw anew, which changes the logits.
+        key: Draws the routers and those units. By default ``key(0)``.
+
+    Returns:
+        A model of the twin architecture, such as Mixtral for Llama, whose experts run on puremoe.
+        What its ``save_pretrained`` writes loads without puremoe.
+    """
+    _require_transformers("upcycle_model")
+    from puremoe.interop.transformers.upcycling import upcycled
+
+    register()
+    return upcycled(model, num_experts, k, split, redraw, key)
+
+
+def record_routing(
+    model: nn.Module, *, replay: Sequence[Routing | Tensor] | None = None
+) -> AbstractContextManager[list[Routing]]:
+    """Within ``with``, collect a ``Routing`` from each call of one of the model's MoE layers.
+
+    Each has the token axes ``[B, S]``, masks what the model's ``attention_mask`` does, and carries
+    gradients to its router. A layer that a checkpoint runs again is not recorded again.
+
+    Args:
+        model: From transformers, with any experts backend. It may be wrapped.
+        replay: Makes the layers choose as these say, one entry for each call: a ``Routing``, or
+            expert ids ``[B, S, K]``. The weights follow from the present logits.
+
+    Returns:
+        A context that gives the list, in the order of the calls.
+    """
+    _require_transformers("record_routing")
+    from puremoe.interop.transformers.recording import Recorder
+
+    return Recorder(model, replay).recording()
 
 
 def _require_transformers(caller: str) -> None:

@@ -1,16 +1,19 @@
-"""Where a block's stored tensors lie in our parameters. One description serves both directions."""
+"""Where the tensors of a block in memory lie in our parameters. It serves both directions."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from puremoe.pure.layer.config import MoEConfig, Params
+from puremoe.pure.layer.config import Params
+
+STEERING = "steering"  # The group of a balancing bias, which is no parameter of ours.
 
 
 class Piece(NamedTuple):
-    """A stored tensor is ``params[group][leaf][index]``, perhaps transposed."""
+    """One of their tensors is ``params[group][leaf][index]``, perhaps transposed."""
 
     group: str
     leaf: str
@@ -26,80 +29,43 @@ class Piece(NamedTuple):
         whole[self.index] = (stored.mT if self.transposed else stored).to(whole)
 
 
-Pieces = dict[str, Piece]  # By their names within a block.
-Layout = Callable[[MoEConfig], Pieces]
-
-_ROUTER = Piece("router", "weight")
-_UP, _DOWN = Piece("experts", "up"), Piece("experts", "down")
-# DeepSeek-V3's balancing bias, which is no parameter of ours.
-STEERING = Piece("steering", "bias")
-
-
-def one_by_one(config: MoEConfig, names: tuple[str, str, str] | None = None) -> Pieces:
-    """Three matrices for each expert."""
-    pieces = _around_experts(config)
-    for e in range(config.num_experts):
-        pieces |= _gated_mlp(f"experts.{e}", "experts", (e,), config.hidden, names)
-    return pieces
-
-
-def mixtral(config: MoEConfig) -> Pieces:
-    return one_by_one(config, ("w1", "w3", "w2"))
+_SHARED = r"shared_(?:experts?|mlp)\."
+_PIECES = {  # By a pattern for their names within a block.
+    r"(gate|router)\.(gate\.|wg\.|classifier\.)?weight": Piece("router", "weight"),
+    r"router\.(classifier\.)?bias": Piece("router", "bias"),
+    r"(gate\.)?e_score_correction_bias|expert_bias": Piece(STEERING, "bias"),
+    r"gate\.moe_statics\.e_score_correction_bias": Piece(STEERING, "bias", None),
+    r"experts\.((gate_)?up_proj|expert_(?P<expert>\d+)\.wi\.weight)": Piece("experts", "up"),
+    r"experts\.(down_proj|expert_(?P<expert>\d+)\.wo\.weight)": Piece("experts", "down"),
+    r"experts\.gate_up_proj_bias": Piece("experts", "up_bias"),
+    r"experts\.down_proj_bias": Piece("experts", "down_bias"),
+    _SHARED + r"(gate|up|gate_up)_proj\.weight": Piece("shared", "up"),
+    _SHARED + r"down_proj\.weight": Piece("shared", "down"),
+    r"shared_expert_gate\.weight": Piece("shared", "gate"),
+}
 
 
-def stacked(config: MoEConfig) -> Pieces:
-    """What transformers makes of those two in memory."""
-    return {**_around_experts(config), "experts.gate_up_proj": _UP, "experts.down_proj": _DOWN}
+def piece_for(name: str, state: Mapping[str, Tensor], experts: Any) -> Piece | None:
+    """The place of ``state[name]`` in a block with these experts, if our layer has one."""
+    for pattern, piece in _PIECES.items():
+        if not (match := re.fullmatch(pattern, name)):
+            continue
+        if expert := match.groupdict().get("expert"):
+            return piece._replace(index=int(expert))
+        if piece.group == "experts":
+            return _stacked(piece, state[name], experts)
+        if name.endswith(".gate_proj.weight"):
+            return piece._replace(index=slice(len(state[name])))
+        if name.endswith(".up_proj.weight"):  # After the gate, if there is one.
+            return piece._replace(index=slice(-len(state[name]), None))
+        return piece
+    return None
 
 
-def granite(config: MoEConfig) -> Pieces:
-    names = "router.layer.weight", "input_linear.weight", "output_linear.weight"
-    return dict(zip(names, (_ROUTER, _UP, _DOWN), strict=True))
-
-
-def granite_in_memory(config: MoEConfig) -> Pieces:
-    return {"router.weight": _ROUTER, "experts.gate_up_proj": _UP, "experts.down_proj": _DOWN}
-
-
-def gpt_oss(config: MoEConfig) -> Pieces:
-    halves = torch.arange(2 * config.hidden, device="cpu").view(2, config.hidden)
-    alternating = slice(None), halves.T.flatten()
-    return {
-        "router.weight": _ROUTER,
-        "router.bias": Piece("router", "bias"),
-        "experts.gate_up_proj": Piece("experts", "up", alternating, transposed=True),
-        "experts.gate_up_proj_bias": Piece("experts", "up_bias", alternating),
-        "experts.down_proj": Piece("experts", "down", transposed=True),
-        "experts.down_proj_bias": Piece("experts", "down_bias"),
-    }
-
-
-def switch(config: MoEConfig) -> Pieces:
-    pieces = {
-        "router.classifier.weight": _ROUTER,
-        "router.classifier.bias": Piece("router", "bias"),
-    }
-    for e in range(config.num_experts):
-        pieces[f"experts.expert_{e}.wi.weight"] = Piece("experts", "up", e)
-        pieces[f"experts.expert_{e}.wo.weight"] = Piece("experts", "down", e)
-    return pieces
-
-
-def _around_experts(config: MoEConfig) -> Pieces:
-    shared = _gated_mlp("shared_experts", "shared", (), config.shared_hidden)
-    return {"gate.weight": _ROUTER, "gate.e_score_correction_bias": STEERING, **shared}
-
-
-def _gated_mlp(
-    prefix: str,
-    group: str,
-    at: tuple[int, ...],
-    hidden: int,
-    names: tuple[str, str, str] | None = None,
-) -> Pieces:
-    gate, up, down = names or ("gate_proj", "up_proj", "down_proj")
-    return {
-        f"{prefix}.{gate}.weight": Piece(group, "up", (*at, slice(hidden))),
-        f"{prefix}.{up}.weight": Piece(group, "up", (*at, slice(hidden, None))),
-        f"{prefix}.{down}.weight": Piece(group, "down", at),
-    }
+def _stacked(piece: Piece, stored: Tensor, experts: Any) -> Piece:
+    # Only Llama 4 stacks its experts without the hook's attributes.
+    transposed = stored.ndim == 3 and getattr(experts, "is_transposed", True)
+    if piece.leaf.startswith("up") and not getattr(experts, "is_concatenated", True):
+        halves = torch.arange(stored.shape[2 if transposed else 1], device="cpu").view(2, -1)
+        piece = piece._replace(index=(slice(None), halves.T.flatten()))
+    return piece._replace(transposed=transposed)

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,9 +11,12 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalE
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from puremoe.checkpoint import disk
 from puremoe.checkpoint.documents import MIB, read_json
+from puremoe.interop.transformers.parts import plain
+from puremoe.interop.transformers.skeleton import skeleton_of_files
 from puremoe.pure.checks import Checker
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -24,16 +26,13 @@ _ARRIVING = ".puremoe-arriving"
 
 
 class Store(Protocol):
-    @property
-    def label(self) -> str: ...
-
-    @property
-    def settings(self) -> Mapping[str, Any]: ...
+    label: str
+    model: Any  # With the block's modules, though perhaps without their weights.
+    transforms: list[Any]  # From the stored tensors to the model's.
+    is_packed: bool  # The experts are in MXFP4.
 
     @property
     def names(self) -> Collection[str]: ...
-
-    def modules(self, prefix: str) -> list[nn.Module]: ...
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]: ...
 
@@ -59,15 +58,10 @@ def open_store(check: Checker, source: Any, *, hub: bool, revision: str | None =
 
 class Model:
     def __init__(self, check: Checker, model: Any) -> None:
-        self.check, self.label = check, f"this {type(model).__name__}"
-        if not hasattr(getattr(model, "config", None), "model_type"):
-            raise check.fail(f"{self.label} has no config; pass a whole model from transformers")
-        self.settings = model.config.to_dict()
-        self.names = self._tensors = {_plain(name): x for name, x in model.state_dict().items()}
-        self._modules = {_plain(f"{name}."): module for name, module in model.named_modules()}
-
-    def modules(self, prefix: str) -> list[nn.Module]:
-        return [module for name, module in self._modules.items() if name.startswith(prefix)]
+        self.check, self.label, self.model = check, f"this {type(model).__name__}", model
+        self.transforms: list[Any] = []
+        self.is_packed = False
+        self.names = self._tensors = {plain(name): x for name, x in model.state_dict().items()}
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         for name in names:
@@ -86,9 +80,12 @@ class Files:
     def __init__(self, check: Checker, label: str, locate: Callable[[str], Path | None]) -> None:
         self.check, self.label, self._locate = check, label, locate
         self.settings = read_json(check, self._require(_CONFIG), _LARGEST_CONFIG)
+        self.is_packed = self._is_packed()
+        self.names = self._listing()
+        self.model = skeleton_of_files(check, label, self.settings, len(self.names))
+        self.transforms = get_model_conversion_mapping(self.model)
 
-    @cached_property
-    def names(self) -> dict[str, str]:
+    def _listing(self) -> dict[str, str]:
         """Each tensor's file."""
         # A config may name the weights, and transformers then ignores the usual names.
         if chosen := self.settings.get("transformers_weights"):
@@ -106,9 +103,6 @@ class Files:
         if not isinstance(files, dict):
             raise self.check.fail(f'{index} has no "weight_map" of tensors to files')
         return {name: self._file_name(index, name, file) for name, file in files.items()}
-
-    def modules(self, prefix: str) -> list[nn.Module]:
-        return []
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """All from before another process's ``write``, or all from after it."""
@@ -145,6 +139,16 @@ class Files:
                 disk.replace(arriving / path.name, path)
             disk.flush_folder(folder)
             arriving.rmdir()
+
+    def _is_packed(self) -> bool:
+        scheme = self.settings.get("quantization_config")
+        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
+        if method and method != "mxfp4":
+            raise self.check.fail(
+                f"{self.label} is quantised with {method}, which is not supported; "
+                "use a dequantised copy of the model"
+            )
+        return bool(method)
 
     def _read(self, files: dict[Path, list[str]]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -195,10 +199,6 @@ class Files:
             raise self.check.fail(
                 f"{path} is cut short, damaged or a Git LFS pointer ({error}); fetch it again"
             ) from None
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # torch.compile adds this level.
 
 
 def _version(path: Path) -> tuple[int, int]:
