@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_map
 
@@ -14,6 +15,10 @@ from puremoe.interop.transformers import load_block, record_routing, save_block
 from tests.interop import zoo
 from tests.interop.blocks import assert_same, edit_tensors
 from tests.interop.models import DIM, transformers
+
+pytestmark = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="the manual's tables are for 5.27"
+)
 
 MANUAL = (Path(__file__).parents[2] / "docs/interop.md").read_text("utf-8")
 
@@ -27,10 +32,6 @@ def listed(heading, ending=""):
 
 LOADS = listed("Loads")
 ONLY_RECORDED, NEITHER = listed("Does not load", "| Yes |"), listed("Does not load", "| No |")
-
-
-def installed(families):
-    return [family for family in families if family in zoo.FAMILIES]
 
 
 def block_of(model):
@@ -71,7 +72,7 @@ def check_recording(model, replays):
     return x, routing
 
 
-@pytest.mark.parametrize("family", installed(LOADS))
+@pytest.mark.parametrize("family", LOADS)
 def test_a_family_that_loads_is_equal_to_its_module(family, tmp_path):
     model = zoo.build(family)
     params, config = load_block(model, 1)
@@ -116,7 +117,7 @@ def test_any_other_family_is_refused_with_a_reason(family, tmp_path):
 
 
 def test_at_least_forty_families_load():
-    assert len(installed(LOADS)) >= 40
+    assert len({*LOADS} & {*zoo.FAMILIES}) >= 40
 
 
 SETTINGS = [

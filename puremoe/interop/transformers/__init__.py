@@ -137,8 +137,8 @@ def record_routing(
 
     Args:
         model: From transformers, with any experts backend. It may be wrapped.
-        replay: Makes the layers choose as these say, one entry for each call: a ``Routing``, or
-            expert ids ``[B, S, K]``. The weights follow from the present logits.
+        replay: Makes the layers choose as these say, one entry for each call: expert ids
+            ``[B, S, K]``, or a ``Routing`` for its ``experts``. The present logits weigh them.
 
     Returns:
         A context that gives the list, in the order of the calls.

@@ -1,4 +1,4 @@
-"""Between a block's tensors as they are stored and as they are in memory, by transformers' tables."""
+"""Between a block's tensors in files and in memory, by transformers' own tables."""
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -43,7 +43,7 @@ class Conversion:
     def to_stored(
         self, state: Mapping[str, Tensor], like: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """The reverse. Where ``from_pretrained`` takes a tensor either way round, as in ``like``."""
+        """The reverse. A tensor that may be stored either way round lies as in ``like``."""
         stored = {}
         for short, value in state.items():
             if (name := self._prefix + short) not in self._converted:

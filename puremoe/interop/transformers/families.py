@@ -1,4 +1,4 @@
-"""What each family's block computes. Its sizes and tensors speak for themselves: see ``layouts``."""
+"""What each family's block computes. Its sizes and biases are read off its tensors."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn

@@ -31,7 +31,7 @@ class Parts:
     def __init__(self, prefix: str, layer: int, block: Any) -> None:
         self.prefix, self.layer, self.block = prefix, layer, block
         self.family, self.experts = family_of(block), block.experts
-        self.router = getattr(block, "gate", None) or getattr(block, "router", None)
+        self.router: Any = getattr(block, "gate", None) or getattr(block, "router", None)
 
     def __getattr__(self, name: str) -> Any:
         for module in *self.router.modules(), self.block:

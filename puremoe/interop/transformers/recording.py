@@ -102,7 +102,7 @@ class Recorder:
         self._now.mask = None
 
     def _checkpoint(self, checkpoint: Any, layer: Callable[..., Any], *args: Any) -> Any:
-        """The backward pass runs the layer again, perhaps after we have left. It must do the same."""
+        """The backward pass runs the layer again, perhaps after the ``with``, and must match."""
         start = replace(self._now, is_checkpointed=True)
 
         def run(*inputs: Any) -> Any:
