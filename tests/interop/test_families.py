@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.version import Version
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.utils._pytree import tree_map
 
 import puremoe as pm
@@ -102,8 +102,7 @@ def test_a_family_that_loads_is_equal_to_its_module(family, tmp_path):
 def test_any_other_family_is_refused_with_a_reason(family, tmp_path):
     model = zoo.build(family) if family in ONLY_RECORDED else zoo.outline(family)
     model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(tmp_path)
-    save_file({}, tmp_path / "model.safetensors")
+    model.config.save_pretrained(tmp_path)  # No weights are opened, nor would any be downloaded.
     # One that is newer than puremoe gets a reason too, though not its own.
     reason = r"is not supported: \w+ \w+" if family in ONLY_RECORDED + NEITHER else "supported"
     for source in model, tmp_path:

@@ -120,7 +120,7 @@ FAULTS = {
     "quantised with .*load_in_4bit": configured(quantization_config={"load_in_4bit": True}),
     "(?s)invalid: .*num_local_experts": configured(num_local_experts="four"),
     "not supported: .*k is 5, but there are 4 experts": configured(num_experts_per_tok=5),
-    "invalid: .*swiglu2": configured(hidden_act="swiglu2"),
+    "invalid: transformers does not know 'swiglu2'": configured(hidden_act="swiglu2"),
     r"has shape \[24, 16\], but must be \[20, 16\]": configured(intermediate_size=20),
     "experts.3.w1.weight, which its config does not call for": configured(num_local_experts=3),
     "weight_scale_inv, which .* would be ignored": with_tensor(f"{W1}_scale_inv", torch.ones(1)),

@@ -125,7 +125,7 @@ class Recorder:
             if (is_rerun or is_severing()) and not now.is_checkpointed:
                 raise _check.fail(
                     "a checkpoint other than transformers' own would not repeat the replay; use "
-                    "model.gradient_checkpointing_enable()"
+                    "the model's activation_checkpointing_enable or gradient_checkpointing_enable"
                 )
             chosen = self._next_choices(parts, experts, logits.shape[-1])
             weights, experts = _reweighed(router, logits, weights, experts, chosen), chosen

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,8 +31,10 @@ def skeleton(kind: Any, config: Any) -> Any:
         return kind(config)
 
 
-def skeleton_of_files(check: Checker, label: str, settings: Mapping[str, Any], tensors: int) -> Any:
-    """The model that ``from_pretrained`` would fill from a folder with so many tensors."""
+def skeleton_of_files(
+    check: Checker, label: str, settings: Mapping[str, Any], count_tensors: Callable[[], int]
+) -> Any:
+    """The model that ``from_pretrained`` would fill from a folder. Counting may mean a download."""
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise check.fail(f"{label} has model_type {model_type!r}, which transformers does not know")
@@ -43,12 +45,14 @@ def skeleton_of_files(check: Checker, label: str, settings: Mapping[str, Any], t
         kind: Any = transformers.CONFIG_MAPPING[model_type]
         config = kind.from_dict(kind._decode_special_floats(settings), **eager)
         family = family_of(config.get_text_config())
-        if family == "switch_transformers" and config.num_experts > tensors:  # A module for each.
+        # Switch has a module for each expert, and those take time and memory.
+        if family == "switch_transformers" and config.num_experts > (tensors := count_tensors()):
             raise ValueError(f"it has {config.num_experts:,} experts, but {tensors:,} tensors")
         if family in FAMILIES:
             return skeleton(_architecture(config), config)
     except INVALID as error:
-        raise check.fail(f"the config of {label} is invalid: {error}") from error
+        cause = f"transformers does not know {error}" if isinstance(error, KeyError) else error
+        raise check.fail(f"the config of {label} is invalid: {cause}") from error
     refuse(check, f"{label}, with model_type {model_type!r},", {family, family_of(config)})
 
 

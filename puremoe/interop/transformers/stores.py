@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -81,11 +82,11 @@ class Files:
         self.check, self.label, self._locate = check, label, locate
         self.settings = read_json(check, self._require(_CONFIG), _LARGEST_CONFIG)
         self.is_packed = self._is_packed()
-        self.names = self._listing()
-        self.model = skeleton_of_files(check, label, self.settings, len(self.names))
+        self.model = skeleton_of_files(check, label, self.settings, lambda: len(self.names))
         self.transforms = get_model_conversion_mapping(self.model)
 
-    def _listing(self) -> dict[str, str]:
+    @cached_property
+    def names(self) -> dict[str, str]:
         """Each tensor's file."""
         # A config may name the weights, and transformers then ignores the usual names.
         if chosen := self.settings.get("transformers_weights"):
