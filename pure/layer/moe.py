@@ -24,6 +24,7 @@ from puremoe.pure.layer.soft import mix
 from puremoe.pure.ops.layer import layer_p
 from puremoe.pure.routers.dispatch import with_axes
 from puremoe.pure.routers.routing import Router, Routing, is_fused, traits_of
+from puremoe.pure.routers.steered import bias_for
 from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
@@ -69,6 +70,7 @@ def moe(
     _check.entries("params", params, ["router", "experts", *shared])
     chooser = config.router if router is None else router
     check_router(params["router"], chooser)
+    bias = bias_for(config.router, bias, x.device)
     slots = traits_of(chooser).slots
     if router is not None and (slots or traits_of(config.router).slots):
         # Slots widen the gate, and rule out some options.

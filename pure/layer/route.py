@@ -16,6 +16,7 @@ from puremoe.pure.routers.capacity import as_capacity, budget_rows, queue_slots,
 from puremoe.pure.routers.dispatch import Plan, sorted_plan
 from puremoe.pure.routers.gates import LinearGate
 from puremoe.pure.routers.routing import Router, Routing, checked, is_fused, masked, traits_of
+from puremoe.pure.routers.steered import bias_for
 from puremoe.pure.routers.top_k import as_routing
 from puremoe.pure.sharding.mesh import Axis
 
@@ -46,6 +47,7 @@ def route(
         raise _check.fail("Soft mixes tokens instead of choosing for them; call moe")
     gate = call.ranks.everywhere(params["router"]) if call.ranks else params["router"]
     check_router(params["router"], chooser)
+    bias = bias_for(config.router, bias, x.device)
     return call.returned(choose(call, gate, chooser, bias, key, plans=False)[0], x)
 
 

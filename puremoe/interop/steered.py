@@ -1,32 +1,5 @@
-"""A loaded block's balancing bias, which is neither a parameter nor a setting."""
+"""Where a pickle of a loaded block's config looks for its router."""
 
-from dataclasses import dataclass
-from typing import Any
+from puremoe.pure.routers.steered import Steered
 
-from torch import Tensor
-
-from puremoe.pure.reprs import as_call
-from puremoe.pure.routers.routing import RouterTraits, Routing, is_fused, traits_of
-
-
-@dataclass(frozen=True, eq=False)
-class Steered:
-    """A router with the balancing bias that it was trained with, unless a call brings another."""
-
-    router: Any
-    bias: Tensor
-
-    __repr__ = as_call
-
-    @property
-    def traits(self) -> RouterTraits:
-        # The bias goes by the experts' numbers.
-        return traits_of(self.router)._replace(symmetric=False, fused=is_fused(self.router))
-
-    def operands(self, x: Tensor, gate: Any, mask: Any, bias: Tensor | None, plans: bool) -> Any:
-        bias = self.bias.to(x.device) if bias is None else bias
-        return self.router.operands(x, gate, mask, bias, plans)
-
-    def __call__(self, logits: Tensor, *, bias: Tensor | None = None, **options: Any) -> Routing:
-        bias = self.bias.to(logits.device) if bias is None else bias
-        return self.router(logits, bias=bias, **options)
+__all__ = ["Steered"]
