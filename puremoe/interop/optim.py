@@ -1,21 +1,22 @@
 """The optimizers as subclasses of ``torch.optim.Optimizer``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from puremoe.interop.cohorts import Cohorts, State, fitted
-from puremoe.interop.shards import global_norm, local_grad
+from puremoe.interop.shards import global_norm, local, local_grad
+from puremoe.pure.checks import Checker
 from puremoe.pure.optim import Optimizer, adam, adamw, sgd
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import SLOTS
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm_"]
 
 Group = dict[str, Any]
 
@@ -27,6 +28,11 @@ class _Adapter(torch.optim.Optimizer):
     """Each step makes a pure optimizer from each group's present settings, and donates to it."""
 
     grad_norm: Tensor | None = None
+
+    # Of the optimizer in torch that this one stands for: a setting that none of torch's others
+    # has, and our name for each entry of its state.
+    _torch_setting: ClassVar[str]
+    _torch_slots: ClassVar[dict[str, str]]
 
     def __init__(self, params: ParamsT, settings: Group, options: Group) -> None:
         if unknown := options.keys() - _OPTIONS.keys():
@@ -70,17 +76,20 @@ class _Adapter(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, which would however round the state to each parameter's dtype."""
+        """Load our state or that of torch's optimizer, without rounding it as torch would."""
         restored: dict[Tensor, State] = {}
 
         def withhold(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             sizes = [
                 [len(g["params"]) for g in x] for x in (self.param_groups, saved["param_groups"])
             ]
-            if sizes[0] == sizes[1]:  # Otherwise torch raises.
-                for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
-                    restored.update(self._restored(ours["params"], theirs, saved["state"]))
-            return saved | {"state": {}}
+            if sizes[0] != sizes[1]:
+                return saved  # For torch to refuse.
+            groups = [*map(self._completed, self.param_groups, saved["param_groups"])]
+            states = {key: self._renamed(state) for key, state in saved["state"].items()}
+            for ours, theirs in zip(self.param_groups, groups, strict=True):
+                restored.update(self._restored(ours["params"], theirs, states))
+            return saved | {"param_groups": groups, "state": {}}
 
         # As the innermost hooks, these leave the user's own to see the state.
         with (
@@ -88,6 +97,17 @@ class _Adapter(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), True),
         ):
             super().load_state_dict(state_dict)
+
+    def _completed(self, ours: Group, saved: Group) -> Group:
+        """A group of torch's lacks our options, which therefore stay as they are."""
+        if self._torch_setting not in saved:
+            return saved
+        return {name: ours[name] for name in (*_OPTIONS, *self.defaults) if name in ours} | saved
+
+    def _renamed(self, state: State) -> State:
+        """Older versions of torch's SGD keep ``None`` for a momentum that they do not use."""
+        slots = self._torch_slots
+        return {slots.get(k, k): x for k, x in state.items() if x is not None or k not in slots}
 
     @torch.no_grad()
     def _restored(
@@ -124,6 +144,21 @@ class _Adapter(torch.optim.Optimizer):
         return states
 
 
+@torch.no_grad()
+def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
+    """``torch.nn.utils.clip_grad_norm_``, for any mix of tensors and DTensors on any meshes.
+
+    All ranks make the call, and get the norm of the whole gradients before clipping.
+    """
+    Checker("clip_grad_norm_").amount("max_norm", max_norm)
+    params = [p for p in ([params] if isinstance(params, Tensor) else params) if p.grad is not None]
+    norm = global_norm({p: local_grad(p) for p in params})
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for grad in [local(p.grad) for p in params]:
+        grad.mul_(factor.to(grad.device))
+    return norm
+
+
 def _common(group: Group) -> Group:
     for name in _UNSUPPORTED:
         if group.get(name):
@@ -146,6 +181,8 @@ class Adam(_Adapter):
     """
 
     _is_decoupled = False
+    _torch_setting = "amsgrad"
+    _torch_slots: ClassVar = {"exp_avg": "mu", "exp_avg_sq": "nu"}
 
     def __init__(
         self,
@@ -193,6 +230,9 @@ class AdamW(Adam):
 
 class SGD(_Adapter):
     """``sgd`` in the place of ``torch.optim.SGD``. The options are those of ``Adam``."""
+
+    _torch_setting = "dampening"
+    _torch_slots: ClassVar = {"momentum_buffer": "mu"}
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The optimizer classes, beside torch's own."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -130,6 +131,36 @@ def test_the_kind_of_decay_after_loading_is_torchs(first, second):
     assert_close(run(optim), run(torch.optim))
 
 
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_run_of_torchs_optimizer_goes_on_in_ours(name):
+    net, batches = Net(), randn(6, 6, 8)
+    theirs = getattr(torch.optim, name)(net.parameters(), 0.05, **SETTINGS[name])
+    train(net, theirs, batches[:3], lambda step: step or setattr(net.first.bias, "grad", None))
+    twin = copy.deepcopy(net)
+    ours = getattr(optim, name)(twin.parameters(), skip_nonfinite=True)
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(train(twin, ours, batches[3:]), train(net, theirs, batches[3:]))
+    assert ours.param_groups[0]["skip_nonfinite"]
+    assert not {"exp_avg", "exp_avg_sq", "momentum_buffer"} & ours.state[twin.first.bias].keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("Adam", partial(torch.optim.Adam, amsgrad=True), "sets amsgrad"),
+        ("SGD", partial(torch.optim.SGD, momentum=0.9, nesterov=True), "sets nesterov"),
+        ("Adam", torch.optim.RAdam, "another optimizer's state"),  # Its entries are Adam's.
+        ("Adam", torch.optim.SGD, "another optimizer's state"),
+        ("SGD", partial(torch.optim.RMSprop, momentum=0.9), "another optimizer's state"),
+    ],
+)
+def test_the_state_of_another_rule_is_refused(name, make, message):
+    net = Net()
+    train(net, theirs := make(net.parameters()), randn(1, 6, 8))
+    with pytest.raises(ValueError, match=message):
+        getattr(optim, name)(net.parameters()).load_state_dict(theirs.state_dict())
+
+
 @pytest.mark.parametrize("reloads", [False, True])
 def test_the_moments_survive_a_change_of_dtype(reloads):
     ours, theirs = (nn.Linear(1, 1, bias=False) for _ in range(2))
@@ -256,7 +287,7 @@ def test_a_closure_and_a_copy():
 
 def test_mistakes_are_named_and_change_nothing():
     net, other, x = Net(), Net(), randn(1, 6, 8)
-    optimizer, theirs = optim.AdamW(net.parameters()), torch.optim.AdamW(net.parameters(), 0.5)
+    optimizer, theirs = optim.AdamW(net.parameters()), optim.SGD(net.parameters(), 0.5)
     backwards = optim.AdamW([*other.parameters()][::-1])
     for args in (net, optimizer, x), (net, theirs, x), (other, backwards, x):
         train(*args)
