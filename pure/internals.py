@@ -622,3 +622,20 @@ def wrap_backend(compilation: Any, wrapper: Callable[..., Any]) -> None:
     """Have the finished graph go to ``wrapper(backend, graph, inputs)``."""
     backend = compilation.compiler_fn
     compilation.compiler_fn = wraps(backend, updated=())(partial(wrapper, backend))
+
+
+# A number for the running backward pass. One that a reentrant checkpoint starts has its own.
+backward_pass: Callable[[], int] = _require("_C._current_graph_task_id")
+# The running pass holds the function, and calls it at its end unless it fails.
+after_backward_pass: Callable[[Callable[[], None]], None] = _require(
+    "autograd.Variable._execution_engine.queue_callback"
+)
+
+
+def hide_from_ddp(model: Any, names: Sequence[str]) -> None:
+    """Have ``DistributedDataParallel(model)`` neither broadcast nor average these parameters."""
+    hidden = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    hide = _require(
+        "nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model"
+    )
+    hide(model, [*hidden, *names])

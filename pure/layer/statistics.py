@@ -77,7 +77,12 @@ def update_bias(
     routing = checked("update_bias", routing)
     Checker("update_bias").floating("bias", bias, routing.logits.shape[-1:])
     Checker("update_bias").same_device("bias", bias, "routing", routing.logits)
-    wanted, dtype = total(demand(routing), over("update_bias", routing, axis)), wide(bias.dtype)
+    return moved_bias(bias, total(demand(routing), over("update_bias", routing, axis)), rate)
+
+
+def moved_bias(bias: Tensor, wanted: Tensor, rate: float | Tensor) -> Tensor:
+    """The next bias, given how often each expert was chosen."""
+    dtype = wide(bias.dtype)
     return cast(bias, dtype) + rate * (wanted.sum() - len(wanted) * wanted).sign().to(dtype)
 
 

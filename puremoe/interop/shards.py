@@ -36,6 +36,15 @@ def zeros_for(p: Tensor, zeros: Tensor) -> Tensor:
     return torch.zeros_like(p, dtype=zeros.dtype)
 
 
+def laid_out_as(p: Any, whole: Tensor) -> Tensor:
+    """``whole``, or if ``p`` is sharded, those shards of the first rank's."""
+    if not is_sharded(p):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, p.device_mesh, p.placements)
+
+
 def global_norm(grads: Mapping[Any, Tensor]) -> Tensor:
     """The norm of the whole gradients, given each parameter's ``local_grad``."""
     layouts: dict[Any, list[Tensor]] = {}
