@@ -5,6 +5,7 @@ safetensors file's size by its path, and ``leaves``, each leaf by its name. A le
 ``{"value"}``, with a ``"type"`` if JSON lacks it, or ``{"dtype", "shape", "pieces"}``. The pieces
 are a grid of blocks that fills the tensor, each ``{"file", "key", "start", "shape", "checksum"}``.
 Checksums are CRC-32. If ``move_experts`` has renumbered any layers, ``renumbered`` names them.
+``nodes`` and ``ties`` are for loading without ``like``; older checkpoints have neither.
 """
 
 import json
@@ -77,8 +78,10 @@ def _checksum(contents: Any) -> int:
 def _check_contents(check: Checker, contents: Any) -> None:
     """A checksum shows that nothing has changed, but not that its writer was right."""
     _check_fields(check, "contents", contents, files=dict, leaves=dict)
-    if "renumbered" in contents:
-        _check_fields(check, "contents", contents, renumbered=list)
+    optional = {"renumbered": list, "nodes": dict, "ties": dict}
+    _check_fields(
+        check, "contents", contents, **{k: optional[k] for k in optional if k in contents}
+    )
     for file, size in contents["files"].items():
         check.count(f"the size of {file!r:.80}", size, least=0)
         if Path(file).anchor or ".." in Path(file).parts:
@@ -105,6 +108,8 @@ def _check_tensor(check: Checker, name: str, leaf: Any, files: Json) -> None:
                 raise check.fail(f"{what} has the {field} {piece[field]!r:.80}")
         if piece["file"] not in files:
             raise check.fail(f"{what} is in {piece['file']!r:.80}, which it does not list")
+        if math.prod(piece["shape"]) > files[piece["file"]]:
+            raise check.fail(f"{what} is larger than its file")
     if not _is_grid(pieces, shape):
         raise check.fail(f"the pieces of {name} overlap, leave a gap or lie outside it")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from puremoe.checkpoint import disk, manifest, values
 from puremoe.checkpoint.manifest import Json
+from puremoe.checkpoint.outline import Outline
 from puremoe.checkpoint.share import ARRAYS, Block, Leaf, Share, window
 from puremoe.checkpoint.ties import ties
 from puremoe.pure import tree
@@ -21,7 +22,12 @@ from puremoe.pure.tree import Tree
 
 
 def load(
-    path: str | os.PathLike[str], *, like: Tree, mesh: Mesh | None = None, specs: Tree = None
+    path: str | os.PathLike[str],
+    *,
+    like: Tree = None,
+    partial: bool = False,
+    mesh: Mesh | None = None,
+    specs: Tree = None,
 ) -> Tree:
     """Read the checkpoint in the folder ``path``, whichever mesh wrote it.
 
@@ -32,32 +38,33 @@ def load(
         like: A tree with the checkpoint's structure, shapes and dtypes, on the devices that you
             want. It is not written to. Tensors on the meta device are loaded on the CPU, or on a
             process mesh's device. Leaves that are tied in it come back tied, unless they were saved
-            with different values.
+            with different values. ``...`` in it, or no ``like``, stands for whatever was saved
+            there. A list that holds no matrix takes the saved length.
+        partial: Read only what ``like`` has, and leave the rest of the checkpoint untouched.
         mesh: If it is a process mesh, all its ranks make the call, and ``like`` and the result are
             what this process holds.
         specs: How the result is laid out on the mesh. By default, as ``like`` is known to be.
     """
     folder, share = Path(path), Share("load", mesh, specs)
     default = share.ranks.device if share.ranks else torch.device("cpu")
-    originals, structure = tree.flatten(like)
-    leaves, loaded = list[Leaf](), list[Any]()
-    share.together(lambda: leaves.extend(share.leaves(like, "like")))
-    tied = list(ties(originals))
+    like, loaded = ... if like is None else like, list[Any]()
 
     def read() -> list[int]:
         """Also says which leaves cannot be tied, as shards may be equal on only some ranks."""
-        loaded.extend(_read(snapshot, leaf, default) for leaf in leaves)
+        loaded.extend(_read(snapshot, leaf, default) for leaf in snapshot.wanted)
         return [tie.leaf for tie in tied if not tie.holds(loaded)]
 
-    with _Snapshot(folder) as snapshot:
+    with _Snapshot(folder, share, partial) as snapshot:
         for _ in disk.attempts():
-            first, *others = share.together(lambda: snapshot.take(leaves))
+            first, *others = share.together(lambda: snapshot.take(like))
             if first is not None and all(other == first for other in others):
                 break
         else:
             raise RuntimeError(
                 f"load: {folder} keeps changing, or the ranks see different checkpoints there"
             )
+        originals, structure = tree.flatten(snapshot.like)
+        tied = list(ties(originals))
         apart = {leaf for found in share.together(read) for leaf in found}
     for tie in tied:
         if tie.leaf not in apart:
@@ -83,7 +90,7 @@ def _add_chosen(leaves: list[Leaf], stored: Json) -> None:
             stored.setdefault(leaf.name, {**kept, "all_true": True})
 
 
-def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
+def _compare(folder: Path, leaves: list[Leaf], stored: Json, partial: bool) -> None:
     for leaf in leaves:
         if leaf.name not in stored:
             raise ValueError(f"load: {folder} has nothing for like{leaf.name}")
@@ -96,8 +103,11 @@ def _compare(folder: Path, leaves: list[Leaf], stored: Json) -> None:
             is_cut = any(pieces > 1 for _, pieces, _ in leaf.cuts)
             whole = f", from shards of {list(x.shape)}" if is_cut else ""
             raise ValueError(f"load: like{leaf.name} is {wanted}{whole}, but {folder} has {saved}")
-    for name in sorted(stored.keys() - {leaf.name for leaf in leaves}):
-        raise ValueError(f"load: like{name} is missing, but {folder} has it")
+    for name in () if partial else sorted(stored.keys() - {leaf.name for leaf in leaves}):
+        raise ValueError(
+            f"load: like{name} is missing, but {folder} has it. To read only a part, pass "
+            "partial=True; to take a part as it was saved, put ... in its place."
+        )
 
 
 def _read(snapshot: "_Snapshot", leaf: Leaf, default: torch.device) -> Any:
@@ -143,27 +153,37 @@ def _as_array(like: Any, x: Tensor) -> Any:
 
 
 class _Snapshot(ExitStack):
-    """A manifest with its files open, and so still readable once a later save has removed them."""
+    """A manifest with its files open, and so still readable once a later save has removed them.
 
-    def __init__(self, folder: Path) -> None:
+    Attributes:
+        like: The caller's, completed from that manifest.
+        wanted: Its leaves.
+    """
+
+    def __init__(self, folder: Path, share: Share, partial: bool) -> None:
         super().__init__()
-        self.folder, self.leaves, self.opened = folder, Json(), dict[str, Any]()
+        self.folder, self.share, self.partial = folder, share, partial
+        self.leaves, self.opened = Json(), dict[str, Any]()
         self.renumbered: list[str] = []
+        self.like: Tree = None
+        self.wanted: list[Leaf] = []
 
-    def take(self, leaves: list[Leaf]) -> list[str] | None:
-        """Open what ``leaves`` need, and name all the files; ``None`` if a save came between."""
+    def take(self, like: Tree) -> list[str] | None:
+        """Open what ``like`` needs, and name all the files; ``None`` if a save came between."""
         self.close()
         self.opened.clear()
         contents = self._manifest()
         self.leaves, self.renumbered = contents["leaves"], contents.get("renumbered", [])
-        _add_chosen(leaves, self.leaves)
-        _compare(self.folder, leaves, self.leaves)
-        needed = {p["file"] for x in leaves for p, _ in _overlaps(x, self.leaves[x.name])}
         try:
-            for file, size in contents["files"].items():
+            for file, size in contents["files"].items():  # First, as they bound all the shapes.
                 self._check_size(self.folder / file, size)
-                if file in needed:
-                    self.opened[file] = self._open(self.folder / file)
+            outline = Outline(self.folder, contents)
+            self.like = self.share.cut(outline.completed(like), outline.is_whole)
+            self.wanted = leaves = self.share.leaves(self.like, "like")
+            _add_chosen(leaves, self.leaves)
+            _compare(self.folder, leaves, self.leaves, self.partial)
+            for file in {p["file"] for x in leaves for p, _ in _overlaps(x, self.leaves[x.name])}:
+                self.opened[file] = self._open(self.folder / file)
         except (OSError, RuntimeError, ValueError):
             if self._manifest()["files"] == contents["files"]:
                 raise

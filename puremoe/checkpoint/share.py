@@ -72,7 +72,7 @@ class Share:
             raise RuntimeError(f"{who}: call it outside shard_map, grad, vmap and the like")
         if mesh is None and specs is not None:
             raise ValueError(f"{who}: specs describe shards on a mesh; pass mesh=... too")
-        self.who, self.mesh, self.specs = who, mesh, specs
+        self.who, self.mesh, self.specs, self.has_specs = who, mesh, specs, specs is not None
         self.ranks = mesh if isinstance(mesh, ProcessMesh) else None
         self.axes = self.ranks.shape if self.ranks else {}
         self.coordinates = self.ranks.coordinates if self.ranks else {}
@@ -80,7 +80,7 @@ class Share:
 
     def leaves(self, values: Tree, root: str) -> list[Leaf]:
         mesh = simulated_mesh(alone=1) if self.mesh is None else self.mesh
-        if self.specs is None and self.ranks:
+        if not self.has_specs and self.ranks:
             self.specs = self._known_specs(values)
         placed = Placed(self.who, mesh, [values], [self.specs], [root])
         names = tree.paths(values, "")
@@ -89,6 +89,19 @@ class Share:
             raise ValueError(f"{self.who}: two leaves go by the name {root}{twice}; rename a key")
         rows = zip(names, placed.leaves, placed.specs, strict=True)
         return [self._leaf(root, *row) for row in rows]
+
+    def cut(self, like: Tree, is_whole: Callable[[Any], bool]) -> Tree:
+        """``like``, with the shape of a shard for each leaf that ``is_whole``."""
+        if not (self.ranks and self.has_specs):
+            return like
+        placed = Placed(self.who, self.ranks, [like], [self.specs], ["like"])
+        for i, (x, spec) in enumerate(zip(placed.leaves, placed.specs, strict=True)):
+            if spec.dims and is_whole(x):
+                shape = [
+                    n // placed.pieces(axes) for n, axes in zip(x.shape, spec.dims, strict=False)
+                ]
+                placed.leaves[i] = window(x, [0] * len(shape), shape)
+        return placed.trees()[0]
 
     def refuse_undeclared_shards(self, values: Tree) -> None:
         """One rank's shard would be stored as if it were the whole value, or another part."""

@@ -6,26 +6,28 @@ from typing import Any, NamedTuple
 
 import torch
 
+from puremoe.checkpoint import settings
+
 _PLAIN = (bool, int, float, str)
-_DTYPES = {str(x): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 
 class _Kind(NamedTuple):
-    """A type that JSON lacks."""
+    """Types that JSON lacks."""
 
-    cls: type
+    classes: tuple[type, ...]
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
 
 
 _KINDS = {
-    "bytes": _Kind(bytes, bytes.hex, bytes.fromhex),
-    "complex": _Kind(complex, lambda x: [x.real, x.imag], lambda parts: complex(*parts)),
-    "Counter": _Kind(Counter, lambda x: [*map(list, x.items())], lambda x: Counter(dict(x))),
-    "device": _Kind(torch.device, str, lambda name: torch.device(str(name))),
-    "dtype": _Kind(torch.dtype, str, _DTYPES.__getitem__),
+    "bytes": _Kind((bytes,), bytes.hex, bytes.fromhex),
+    "complex": _Kind((complex,), lambda x: [x.real, x.imag], lambda parts: complex(*parts)),
+    "Counter": _Kind((Counter,), lambda x: [*map(list, x.items())], lambda x: Counter(dict(x))),
+    "device": _Kind((torch.device,), str, lambda name: torch.device(str(name))),
+    "dtype": _Kind((torch.dtype,), str, settings.DTYPES.__getitem__),
+    "settings": _Kind((*settings.CLASSES.values(),), settings.encode, settings.decode),
 }
-_NAMES = {kind.cls: name for name, kind in _KINDS.items()}
+_NAMES = {cls: name for name, kind in _KINDS.items() for cls in kind.classes}
 
 
 def is_value(x: Any) -> bool:
@@ -43,8 +45,8 @@ def decode(entry: dict[str, Any]) -> Any:
     """Raises ``ValueError`` for what ``encode`` cannot have made."""
     try:
         x = _KINDS[entry["type"]].decode(entry["value"]) if "type" in entry else entry["value"]
-    except (LookupError, OverflowError, RuntimeError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         x = None
     if not is_value(x):
-        raise ValueError(f"is no value that puremoe writes: {entry!r:.80}")
+        raise ValueError(f"is no value that this puremoe writes: {entry!r:.80}")
     return x

@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from puremoe.checkpoint import disk, manifest, values
+from puremoe.checkpoint import disk, manifest, nodes, values
 from puremoe.checkpoint.documents import MIB
 from puremoe.checkpoint.manifest import Json
 from puremoe.checkpoint.share import Leaf, Share, window
+from puremoe.checkpoint.ties import ties
+from puremoe.pure import tree as trees
 from puremoe.pure.layer.renumbered import is_marked, layers
 from puremoe.pure.sharding.mesh import Mesh
 from puremoe.pure.tree import Tree
@@ -34,7 +36,7 @@ def save(
 
     Args:
         path: A folder, which is made if need be. All ranks must see the same one.
-        tree: Tensors, arrays, and values such as numbers, strings and dtypes. On a mesh, what this
+        tree: Tensors, arrays, and values such as numbers, strings and configs. On a mesh, what this
             process holds of them (see ``to_local``).
         mesh: If it is a process mesh, all its ranks make the call and each writes its own shards.
         specs: How ``tree`` is laid out on the mesh. By default, as its shards are known to be.
@@ -49,6 +51,7 @@ def save(
         file = f"{shards}/rank-{share.rank}.safetensors"
         reports = share.together(lambda: _write(folder, file, leaves, check_replicated))
         contents = _merge(reports, check_replicated)
+        contents |= {"nodes": nodes.described(tree), "ties": _ties(tree, leaves)}
         if moved := [name for name, layer in layers(tree).items() if is_marked(layer["router"])]:
             contents["renumbered"] = moved
         share.together(lambda: _commit(folder, shards, contents, stack) if leads else None)
@@ -124,7 +127,10 @@ def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -
     described: Json = {}
     for leaf in leaves:
         if not isinstance(leaf.value, Tensor):
-            described[leaf.name] = values.encode(leaf.value)
+            try:
+                described[leaf.name] = values.encode(leaf.value)
+            except TypeError as error:
+                raise TypeError(f"save: tree{leaf.name}{error}") from None
             continue
         if leaf.value.is_meta:
             raise ValueError(f"save: tree{leaf.name} is on the meta device, and has no values")
@@ -154,6 +160,17 @@ def _write(folder: Path, file: str, leaves: list[Leaf], describe_copies: bool) -
     # safetensors makes its files private, whatever the umask.
     disk.set_mode(path, path.parent.stat().st_mode & 0o666)
     return {"files": {file: path.stat().st_size}, "leaves": described}
+
+
+def _ties(tree: Tree, leaves: list[Leaf]) -> Json:
+    """Those that hold for the whole values. Where a view lies in a shard does not tell."""
+    found = {}
+    for tie in ties(trees.leaves(tree)):
+        leaf, base = leaves[tie.leaf], leaves[tie.base]
+        is_cut = any(pieces > 1 for _, pieces, _ in leaf.cuts + base.cuts)
+        if not is_cut or (tie.view is None and leaf.cuts == base.cuts):
+            found[leaf.name] = {"base": base.name, "view": tie.view}
+    return found
 
 
 def _plain(x: Tensor) -> Tensor:
@@ -192,7 +209,10 @@ def _summary(leaf: Json | None, with_value: bool) -> str:
     if leaf is None:
         return "missing"
     if "value" in leaf:
-        return repr(values.decode(leaf)) if with_value else "a number or another value"
+        if not with_value:
+            return "a number or another value"
+        # A config's own repr hides its tensors.
+        return repr(leaf["value"] if leaf.get("type") == "settings" else values.decode(leaf))
     return f"{leaf['dtype']} {leaf['shape']}"
 
 

@@ -179,7 +179,7 @@ class MoE(nn.Module):
         if tree.map(Tensor.size, drawn) != tree.map(lambda p: p.shape, params):
             raise _check.fail("init_moe does not make these parameters; initialise them yourself")
         tree.map(lambda p, values: p.copy_(laid_out_as(p, values)), params, drawn)
-        self._names["router"] = dict(self._names["router"])  # No longer renumbered.
+        self._forget_renumbering()
         if self.bias is not None:
             self.bias.zero_()
         if self._tally is not None:
@@ -268,6 +268,10 @@ class MoE(nn.Module):
             self._tally = torch.zeros(len(self.bias), dtype=torch.float32, device=device)
         self._tally.requires_grad_()
 
+    def _forget_renumbering(self) -> None:
+        if is_marked(self._names.get("router")):
+            self._names["router"] = dict(self._names["router"])
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for name, child in self.named_children():
@@ -285,10 +289,8 @@ class MoE(nn.Module):
         """The mark of ``move_experts`` comes and goes with the gate's weights."""
         if state.pop(prefix + "renumbered", False):
             mark(self._names)
-        elif is_marked(self._names.get("router")) and any(
-            name.startswith(prefix + "router.") for name in state
-        ):
-            self._names["router"] = dict(self._names["router"])
+        elif any(name.startswith(prefix + "router.") for name in state):
+            self._forget_renumbering()
         super()._load_from_state_dict(state, prefix, *args)
         if self._tally is not None and prefix + "bias" in state:
             self._clear_tally()
@@ -322,7 +324,8 @@ def distribute(model: nn.Module, mesh: Any, axis: Axis | Parallel) -> set[nn.Par
         raise check.fail(f"there is no MoE in this {type(model).__name__}")
     spread, whole = Spread(mesh, axis), list[Tensor]()
     for name, layer in layers.items():
-        experts, count = tree.leaves(layer.params["experts"]), layer.config.num_experts
+        experts = tree.leaves(layer._read("experts", getattr(layer, "experts", None)))
+        count = layer.config.num_experts
         if layer._spread or any(type(p) is not nn.Parameter for p in experts):
             raise check.fail(f"the experts of {name or 'the layer'} are already sharded or adapted")
         if spread.experts and (count % spread.owners or any(len(p) != count for p in experts)):

@@ -6,10 +6,13 @@ import random
 import shutil
 import zlib
 
+import numpy as np
 import pytest
 import torch
 
 import puremoe as pm
+from puremoe.pure import tree
+from puremoe.pure.routers.steered import Steered
 from tests.checkpoint.test_checkpoint import VERSION_1, Pair
 from tests.damage import memory_cap, mutated
 
@@ -70,6 +73,46 @@ def test_a_mutated_manifest_gives_the_saved_tensors_or_a_refusal(seed, folder):
             torch.testing.assert_close(loaded, TENSORS, rtol=0, atol=0)
             outcomes.append("loaded")
     assert set(outcomes) == {"refused", "loaded"}
+
+
+def test_a_mutated_outline_gives_the_saved_tensors_or_a_refusal(tmp_path):
+    w = torch.arange(6.0).view(2, 3)
+    config = pm.MoEConfig(8, 16, 4, Steered(pm.TopK(2), torch.ones(4)), capacity=pm.Capacity(1.0))
+    tensors = {"a": [w, w.T, None], "b": Pair(w, (np.arange(3),)), "c": pm.adam(0.1).init(w[0])}
+    pm.save(tmp_path, (tensors, config))
+    draw, contents, outcomes = random.Random(0), contents_of(tmp_path), set()
+    for _ in range(500):
+        rewrite(tmp_path, mutated(contents, draw))
+        try:
+            with memory_cap():
+                loaded = tree.leaves(pm.load(tmp_path)[0])
+        except (ValueError, FileNotFoundError) as error:
+            assert str(error).startswith("load: ") and str(tmp_path) in str(error)
+            outcomes.add("refused")
+        else:
+            assert [x.tolist() for x in loaded] == [x.tolist() for x in tree.leaves(tensors)]
+            outcomes.add("loaded")
+    assert outcomes == {"refused", "loaded"}
+
+
+@pytest.mark.parametrize("size", [10**3, 10**15], ids=["true size", "false size"])
+def test_a_shape_that_no_file_could_hold_is_refused_before_it_is_made(size, tmp_path):
+    pm.save(tmp_path, np.zeros(3))
+    contents = contents_of(tmp_path)
+    leaf = contents["leaves"][""]
+    leaf["shape"] = leaf["pieces"][0]["shape"] = [10**14]
+    rewrite(tmp_path, contents | {"files": dict.fromkeys(contents["files"], size)})
+    with memory_cap(), pytest.raises(ValueError, match=r"larger than its file|truncated"):
+        pm.load(tmp_path)
+
+
+def test_a_manifest_cannot_name_another_class(tmp_path):
+    pm.save(tmp_path, pm.TopK(2))
+    contents = contents_of(tmp_path)
+    contents["leaves"][""]["value"] = {"class": "print", "fields": {}}
+    rewrite(tmp_path, contents)
+    with pytest.raises(ValueError, match="no value that this puremoe writes"):
+        pm.load(tmp_path)
 
 
 @pytest.mark.parametrize("depth", [40, 600, 1_000_000])
