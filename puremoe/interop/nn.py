@@ -146,7 +146,7 @@ class MoE(nn.Module):
             key = self._new_key(x.device)
         if bias is None and self.bias is not None:
             bias = self.bias.to(x.device)
-        options = {"mask": mask, "bias": bias, "key": key, "router": router, "axis": axis}
+        options: Any = {"mask": mask, "bias": bias, "key": key, "router": router, "axis": axis}
         if all(parts.is_bare(getattr(self, name, None)) for name in self._names):
             y, routing = self._run(partial(moe, config=config, **options), self.params, x)
         else:
@@ -210,8 +210,9 @@ class MoE(nn.Module):
             return self._run(f, {entry: self._read(entry, part)}, *inputs)
 
         child = getattr(self, entry, None)  # An entry that is one tensor, or empty, has no module.
-        is_module = isinstance(child, nn.Module)
-        return child(*inputs, apply=apply) if is_module else apply(child, *inputs)
+        if isinstance(child, nn.Module):
+            return child(*inputs, apply=apply)
+        return apply(child, *inputs)
 
     def _run(self, f: Callable[..., Any], params: Params, x: Tensor, *inputs: Any) -> Any:
         if not (spread := self._spread):
@@ -235,7 +236,7 @@ class MoE(nn.Module):
 
     def _with_riders(self, y: Tensor, routing: Routing) -> Tensor:
         """``y``, through which the backward pass reaches the losses and the tally."""
-        has_loss = bool(self.balance_loss or self.z_loss)
+        has_loss = self.balance_loss != 0 or self.z_loss != 0
         if not (has_loss or self.bias_rate):
             return y
         if frames():

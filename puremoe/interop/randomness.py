@@ -18,7 +18,7 @@ def new_key(device: Device = None) -> Tensor:
 
 
 def is_noisy(router: Any) -> bool:
-    return isinstance(router, TopK) and bool(router.noise or router.jitter)
+    return isinstance(router, TopK) and (router.noise > 0 or router.jitter > 0)
 
 
 def has_lottery(config: MoEConfig) -> bool:

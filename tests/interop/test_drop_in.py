@@ -209,6 +209,15 @@ def test_keys_are_drawn_as_dropouts_masks_are(name, run):
     assert_close(layer(x, key=pm.key(1)), pm.moe(params, x, config, key=pm.key(1))[0], 0)
 
 
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["compile"])
+def test_a_compiled_layer_draws_anew_and_only_in_training(transform):
+    config, x = pm.MoEConfig(8, 12, 5, pm.TopK(2, noise=1.0), nn.PReLU()), torch.randn(9, 8)
+    compiled = matrix.compiled(layer := MoE(None, config, drop_in=True), "eager")
+    assert not compiled(x).equal(compiled(x))
+    assert_close(compiled.eval()(x), layer(x, router=pm.TopK(2)), 1e-6)
+
+
 def test_your_own_router_gets_a_key_only_in_a_drop_in_that_trains():
     def router(logits, *, key, **options):
         keys.append(key)
