@@ -219,8 +219,12 @@ class MoE(nn.Module):
             return f(params, x, *inputs)
 
         def on_this_rank() -> Any:
-            own = {"experts": tree.map(lambda p: spread.own(p, x), params.get("experts"))}
-            return f(params | own if "experts" in params else params, x, *inputs)
+            own = dict(params)
+            if "router" in own and self.training:  # One rank may evaluate alone.
+                spread.expect_one_router(own["router"])
+            if "experts" in own:
+                own["experts"] = tree.map(lambda p: spread.own(p, x), own["experts"])
+            return f(own, x, *inputs)
 
         return spread.run(on_this_rank)
 

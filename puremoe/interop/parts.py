@@ -52,10 +52,20 @@ def moe_by_parts(
         y, routing = call("experts", partial(_mixed, config=config, **options), x, logits)
     else:
         routing = call("router", partial(route, config=config, **options), x)
+        if axis is None:
+            config = _with_budget(config, config.router if router is None else router, x)
         y = call("experts", partial(apply_experts, config=config, axis=axis), x, routing)
     if config.shared_hidden:
         y = y + call("shared", partial(_shared, config=config, mask=mask), x)
     return y, routing
+
+
+def _with_budget(config: MoEConfig, router: Any, x: Tensor) -> MoEConfig:
+    """``apply_experts`` does not know the router, and would have a row for every listed expert."""
+    rows, tokens = traits_of(router).rows, x.numel() // config.dim
+    if rows is None or config.budget is not None or not tokens:
+        return config
+    return replace(config, budget=rows(tokens, config.gate_outputs) / tokens)
 
 
 def _logits(params: Params, x: Tensor, config: MoEConfig, mask: Tensor | None) -> Tensor:

@@ -15,12 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from puremoe.interop.shards import is_sharded
-from puremoe.pure import internals, tracking
+from puremoe.kernels.runtime.process_groups import channel
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.parallel import Parallel, names
 from puremoe.pure.sharding.collectives import pmax, psum
 from puremoe.pure.sharding.mesh import Axis, group_of
 from puremoe.pure.sharding.process import ProcessMesh, process_mesh
+from puremoe.pure.tree import Tree
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ class Spread:
         given = axis if isinstance(axis, Parallel) else Parallel(experts, data=data)
         self.layout, self.experts, self.data = replace(given, data=data), experts, data
         self.owners = math.prod([self.mesh.shape[name] for name in experts])
+        self._calls = 0
 
     @internals.untraced
     def run(self, f: Callable[[], T]) -> T:
@@ -71,6 +74,20 @@ class Spread:
             shard.register_hook(self._mean)
         # fully_shard's mixed precision narrows the tokens, but not the parameters that it ignores.
         return shard.to(x.dtype) if x.itemsize < shard.itemsize else shard
+
+    def expect_one_router(self, router: Tree) -> None:
+        """Comparing makes the host wait, so it is done ever more rarely."""
+        self._calls += 1
+        if self._calls.bit_count() > 1 or internals.transforms_active():
+            return
+        ranks = channel(self.mesh.group(self.layout.axes, {}).address)
+        with internals.on_plain_values():  # A selective checkpoint expects the same operations.
+            differs = any(ranks.disagreement(x.detach(), "router") for x in tree.leaves(router))
+        if differs:
+            raise ValueError(
+                "MoE: the ranks' routers differ, so they do not train one model. Give the model "
+                "to DistributedDataParallel or fully_shard, over all the ranks of the mesh."
+            )
 
     def shared_loss(self, loss: Tensor) -> Tensor:
         """Within ``run``: every rank adds this loss to its own, perhaps with another weight."""

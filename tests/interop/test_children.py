@@ -47,6 +47,19 @@ def test_hooks_run_and_change_nothing_by_themselves(name):
     assert sorted(calls) == sorted([*layer.params] * 2)
 
 
+def test_a_hook_costs_expert_choice_no_rows():
+    def experts(params, rows, sizes):
+        seen.append(len(rows))
+        return rows
+
+    config, seen = replace(CONFIG, router=pm.ExpertChoice(1.0), expert_fn=experts), []
+    layer, x = MoE(random_params(config), config), randn(20, 8)
+    layer(x)
+    layer.router.register_forward_hook(lambda *_: None)
+    layer(x)
+    assert seen == [20, 20]
+
+
 def test_hooks_may_replace_inputs_and_outputs():
     params, x = random_params(CONFIG), randn(6, 8)
     layer = MoE(params, CONFIG, drop_in=True)

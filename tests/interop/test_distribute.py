@@ -134,6 +134,17 @@ def test_a_noisy_router_draws_as_on_one_device_and_a_copy_shares_the_mesh(world)
 
 
 @on("gloo")
+def test_a_model_that_is_averaged_over_too_few_ranks_is_found_out(world):
+    (model, _), mesh, x = stacks(), world.mesh(**TWO_BY_TWO), randn(4, 3, 8)[world.rank]
+    distribute(mark_loss(model), mesh, "ep")
+    wrapped = DistributedDataParallel(model, process_group=mesh.device_mesh.get_group("dp"))
+    wrapped(x).backward()
+    optim.SGD(model.parameters(), 0.1).step()
+    with pytest.raises(ValueError, match="the ranks' routers differ"):
+        wrapped(x)
+
+
+@on("gloo")
 def test_mistakes_are_named(world):
     mesh, (model, _), (done, _) = world.mesh(**TWO_BY_TWO), stacks(bias_rate=RATE), stacks()
     distribute(done, mesh, "ep")

@@ -91,6 +91,28 @@ def test_trainer_resumes_a_noisy_router_exactly(tmp_path):
     assert_close(run(), run(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), 0)
 
 
+def test_another_router_on_a_deepseek_block_keeps_its_bias():
+    config = transformers.DeepseekV3Config(
+        vocab_size=16,
+        hidden_size=8,
+        moe_intermediate_size=4,
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        n_group=4,
+        topk_group=2,
+        initializer_range=0.5,
+    )
+    model, x = transformers.DeepseekV3Model(config), torch.randn(1, 20, 8)
+    model.layers[0].mlp.gate.e_score_correction_bias.normal_()
+    layer = MoE(*pm.interop.transformers.load_block(model, 0), drop_in=True)
+    router = pm.TopK(2, score="sigmoid", scale=2.5, groups=4, keep_groups=2)
+    torch.testing.assert_close(layer(x, router=router), model.layers[0].mlp(x))
+
+
 @pytest.mark.parametrize(
     "targets", [["router.weight"], ["experts.up"], ["router.weight", "experts.up", "experts.down"]]
 )
