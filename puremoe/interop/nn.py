@@ -23,7 +23,7 @@ from puremoe.pure.layer.moe import moe
 from puremoe.pure.layer.parallel import Parallel
 from puremoe.pure.layer.renumbered import is_marked, mark
 from puremoe.pure.layer.statistics import demand, moved_bias
-from puremoe.pure.routers.routing import Router, Routing, is_fused
+from puremoe.pure.routers.routing import Router, Routing, checked, is_fused
 from puremoe.pure.routers.steered import Steered
 from puremoe.pure.sharding.mesh import Axis, frames
 
@@ -257,7 +257,7 @@ class MoE(nn.Module):
                     "each rank would move its bias by its own tokens, and the copies would drift. "
                     "Call distribute(model, mesh, ()), or name the axis that divides the experts."
                 )
-            tally, counts = self._tally.to(y.device), demand(routing).float()
+            tally, counts = self._tally.to(y.device), demand(checked("MoE", routing)).float()
         return carried(y, loss, tally, counts)
 
     def _loss(self, routing: Routing) -> Tensor:

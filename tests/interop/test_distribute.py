@@ -100,6 +100,19 @@ def test_ranks_with_other_numbers_of_tokens_and_a_hook(world):
 
 
 @on("gloo")
+def test_fully_shard_on_the_children(world):
+    from torch.distributed.fsdp import fully_shard
+
+    (model, plain), x, mesh = stacks(), randn(4, 3, 8), world.mesh(ep=4)
+    distribute(mark_loss(model), mesh, ())
+    for module in *model.layers[0].children(), model:
+        fully_shard(module, mesh=mesh.device_mesh)
+    model(x[world.rank]).backward()
+    whole_loss(plain, x).backward()
+    assert_close(whole(gradients(model)), gradients(plain))
+
+
+@on("gloo")
 def test_from_the_meta_device_in_mixed_precision(world):
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
