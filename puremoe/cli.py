@@ -76,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     for name, (small, large, meaning) in SIZES.items():
         flag = "--" + name.replace("_", "-")
         add(flag, type=_count(name), help=f"{meaning} ({small} on a CPU, {large} on a GPU)")
+    add(
+        "--optimizer", choices=("adamw", "muon"), default="adamw", help="muon leaves AdamW the rest"
+    )
     add("--lr", type=float, help="peak learning rate (0.75 / dim)")
     add("--seed", type=int, default=0)
     add("--remat", action="store_true", help="recompute each block in the backward pass")
@@ -185,6 +188,7 @@ def _train(args: argparse.Namespace) -> None:
         args.checkpoint,
         args.checkpoint_every,
         args.stop_at,
+        optimizer=args.optimizer,
         record=args.plot is not None,
     )
     ranks = launch.ranks()

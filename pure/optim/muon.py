@@ -117,11 +117,10 @@ def muon_adamw(
     >>> state.nu["experts"], state.nu["router"]["weight"].shape
     ({'down': (), 'up': ()}, torch.Size([4, 8]))
     """
-    parts = partial(_by_name, lambda names, _: 2 if gated and names[-1:] == ["up"] else 1)
-    decays = partial(_by_name, lambda names, p: p.ndim > 1 and "bias" not in "".join(names[-1:]))
+    parts, mask = partial(_by_name, halves) if gated else 1, partial(_by_name, decays)
     optimizers: Any = {
         True: muon(lr, momentum=momentum, weight_decay=weight_decay, scale="adamw", parts=parts),
-        False: adamw(lr, b1=b1, b2=b2, weight_decay=weight_decay, decay_mask=decays),
+        False: adamw(lr, b1=b1, b2=b2, weight_decay=weight_decay, decay_mask=mask),
     }
     shared: Any = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite}
     return partition(optimizers, partial(_by_name, is_hidden), **shared)
@@ -132,6 +131,14 @@ def is_hidden(names: Sequence[str], p: Tensor) -> bool:
     path = ".".join(names)
     is_gate = [*names[-2:]] == ["gate", "weight"] or [*names[-2:]] == ["shared", "gate"]
     return p.ndim > 1 and not is_gate and not any(word in path for word in _NOT_HIDDEN)
+
+
+def halves(names: Sequence[str], _: Tensor) -> int:
+    return 2 if [*names[-1:]] == ["up"] else 1
+
+
+def decays(names: Sequence[str], p: Tensor) -> bool:
+    return p.ndim > 1 and "bias" not in "".join(names[-1:])
 
 
 def _by_name(f: Callable[[list[str], Tensor], Any], params: Tree) -> Tree:

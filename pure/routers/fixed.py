@@ -130,6 +130,8 @@ _OTHER_SCORING = (
 
 def _scoring_of(router: Any) -> Scoring:
     router = getattr(router, "router", router)  # A loaded block's is wrapped with its bias.
+    if isinstance(router, Scoring):  # It may weigh in its own way.
+        return router
     options: Any = {name: getattr(router, name, ()) for name in ("score", "normalize", "scale")}
     is_declared = all(not isinstance(x, tuple) for x in options.values())
     return Scoring(**options) if is_declared and options["score"] in SCORES else Scoring()

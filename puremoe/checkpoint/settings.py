@@ -7,19 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puremoe.pure.layer.config import MoEConfig
+from puremoe.pure.layer.config import Gated, MoEConfig
+from puremoe.pure.layer.gating import GLU, ClampedSwiGLU
 from puremoe.pure.layer.soft import Soft
 from puremoe.pure.routers.across import ExpertChoice, Sinkhorn, TokenRounding
 from puremoe.pure.routers.capacity import Capacity
 from puremoe.pure.routers.fixed import Hash
 from puremoe.pure.routers.gates import CosineGate, LinearGate
+from puremoe.pure.routers.published import BiasedLogits, SparseMixer, SqrtSoftplus
 from puremoe.pure.routers.steered import Steered
 from puremoe.pure.routers.top_k import TopK
 from puremoe.pure.routers.variable import ReLU, TopP
 
 _ROUTERS = ExpertChoice, Hash, ReLU, Sinkhorn, Soft, Steered, TokenRounding, TopK, TopP
+_PUBLISHED = BiasedLogits, ClampedSwiGLU, GLU, SparseMixer, SqrtSoftplus
 CLASSES: dict[str, Any] = {
-    cls.__name__: cls for cls in (MoEConfig, Capacity, CosineGate, LinearGate, *_ROUTERS)
+    cls.__name__: cls
+    for cls in (MoEConfig, Capacity, CosineGate, LinearGate, Gated, *_ROUTERS, *_PUBLISHED)
 }
 DTYPES = {str(x): x for x in vars(torch).values() if type(x) is torch.dtype}
 

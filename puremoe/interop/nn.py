@@ -53,6 +53,7 @@ class MoE(nn.Module):
     """
 
     bias: Tensor | None
+    _version = 2  # Of the state_dict. The first had none of a config's modules and parameters.
 
     # These also serve a module that was pickled without them.
     drop_in, balance_loss, z_loss, bias_rate = False, 0.0, 0.0, 0.0
@@ -290,13 +291,18 @@ class MoE(nn.Module):
         if is_marked(self._names.get("router")):
             state[prefix + "renumbered"] = torch.tensor(True)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
         """The mark of ``move_experts`` comes and goes with the gate's weights."""
+        if metadata.get("version", 1) < 2:
+            own = self.state_dict(prefix=prefix, keep_vars=True)
+            for name in map(trainables.child_name, self._trainables):
+                keys = [key for key in own if f"{key}.".startswith(f"{prefix}{name}.")]
+                state |= {} if state.keys() & keys else {key: own[key] for key in keys}
         if state.pop(prefix + "renumbered", False):
             mark(self._names)
         elif any(name.startswith(prefix + "router.") for name in state):
             self._forget_renumbering()
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
         if self._tally is not None and prefix + "bias" in state:
             self._clear_tally()
 

@@ -10,17 +10,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from puremoe.interop.cohorts import Cohorts, State, fitted
-from puremoe.interop.shards import global_norm, local, local_grad
+from puremoe.interop.shards import global_norm, local, local_grad, on_whole_matrices
 from puremoe.pure.checks import Checker
-from puremoe.pure.optim import Optimizer, adam, adamw, sgd
+from puremoe.pure.optim import Optimizer, adam, adamw, muon, sgd
+from puremoe.pure.optim.muon import decays, halves, is_hidden
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.optim.state import SLOTS
 
-__all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm_"]
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "clip_grad_norm_"]
 
 Group = dict[str, Any]
 
 _OPTIONS = {"state_dtype": None, "max_grad_norm": None, "skip_nonfinite": False, "offload": False}
+_SCALES = {"original": "shape", "match_rms_adamw": "adamw"}
 _UNSUPPORTED = "amsgrad", "dampening", "maximize", "nesterov"  # A group may hold any other key.
 
 
@@ -45,6 +47,10 @@ class _Adapter(torch.optim.Optimizer):
     def _pure(self, group: Group) -> Optimizer:
         raise NotImplementedError
 
+    def _parts(self, group: Group) -> list[tuple[Optimizer, list[Tensor]]]:
+        """The group's parameters, with the pure optimizer for each."""
+        return [(self._pure(group), group["params"])]
+
     @cached_property
     def _cohorts(self) -> Cohorts:
         """Made on first use, since a copy or a pickle of an optimizer leaves it out."""
@@ -64,14 +70,14 @@ class _Adapter(torch.optim.Optimizer):
         grads = {p: local_grad(p) for g in groups for p in g["params"] if p.grad is not None}
         wants_norm = any(g["max_grad_norm"] is not None or g["skip_nonfinite"] for g in groups)
         self.grad_norm = global_norm(grads) if wants_norm else None
-        for group, pure in [(group, self._pure(group)) for group in groups]:
+        for group, (pure, params) in [(x, part) for x in groups for part in self._parts(x)]:
             momentum = group.get("momentum")
             needs = (
                 group["state_dtype"],
                 group["offload"],
                 torch.is_tensor(momentum) or bool(momentum),
             )
-            own = {p: grads[p] for p in group["params"] if p in grads}
+            own = {p: grads[p] for p in params if p in grads}
             self._cohorts.step(pure, needs, own, self.state, self.grad_norm)
         return loss
 
@@ -88,7 +94,7 @@ class _Adapter(torch.optim.Optimizer):
             groups = [*map(self._completed, self.param_groups, saved["param_groups"])]
             states = {key: self._renamed(state) for key, state in saved["state"].items()}
             for ours, theirs in zip(self.param_groups, groups, strict=True):
-                restored.update(self._restored(ours["params"], theirs, states))
+                restored.update(self._restored(ours, theirs, states))
             return saved | {"param_groups": groups, "state": {}}
 
         # As the innermost hooks, these leave the user's own to see the state.
@@ -110,16 +116,15 @@ class _Adapter(torch.optim.Optimizer):
         return {slots.get(k, k): x for k, x in state.items() if x is not None or k not in slots}
 
     @torch.no_grad()
-    def _restored(
-        self, params: list[Tensor], group: Group, saved: dict[Any, State]
-    ) -> dict[Tensor, State]:
+    def _restored(self, ours: Group, group: Group, saved: dict[Any, State]) -> dict[Tensor, State]:
         caller = f"{type(self).__name__}.load_state_dict"
         if missing := self.defaults.keys() - group.keys() - {"differentiable"}:
             raise ValueError(
                 f"{caller}: this is another optimizer's state; it has no {min(missing)}"
             )
-        pure, states = self._pure(group), {}
-        for p, key in zip(params, group["params"], strict=True):
+        parts = self._parts(ours | group | {"params": ours["params"]})
+        pures, states = {p: pure for pure, params in parts for p in params}, {}
+        for p, key in zip(ours["params"], group["params"], strict=True):
             if not (found := saved.get(key)):
                 continue
             # Wrappers keep entries of their own here, such as an average of the weights.
@@ -136,7 +141,7 @@ class _Adapter(torch.optim.Optimizer):
                         f"{caller}: parameter {key} has shape {[*p.shape]}, but its {slot} has "
                         f"{[*value.shape]}"
                     )
-            state |= fitted(pure, p, found)
+            state |= fitted(pures[p], p, found)
             if "nu" in state and (missing := {"step", "mu", "nu"} - found.keys()):
                 raise ValueError(f"{caller}: the state of parameter {key} has no {min(missing)}")
             if "mu" in found and "mu" not in state:  # Its factor is zero for now.
@@ -248,3 +253,71 @@ class SGD(_Adapter):
 
     def _pure(self, group: Group) -> Optimizer:
         return sgd(momentum=group["momentum"], **_common(group))
+
+
+class Muon(_Adapter):
+    """The recipe of ``muon_adamw``, with the arguments of ``torch.optim.Muon``.
+
+    Pass ``model.named_parameters()``. Without names every matrix takes Muon, even an embedding.
+
+    Args:
+        adjust_lr_fn: Unlike torch's, it defaults to the scale at which AdamW can share the rate.
+        betas: AdamW's.
+        gated: As for ``muon_adamw``.
+        options: ``state_dtype``, ``max_grad_norm`` and ``skip_nonfinite``, as for ``Adam``.
+    """
+
+    _torch_setting = "ns_steps"
+    _torch_slots: ClassVar = {"momentum_buffer": "mu"}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        weight_decay: Scalar = 0.1,
+        momentum: Scalar = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: Scalar = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        *,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.95),
+        gated: bool = True,
+        **options: Any,
+    ) -> None:
+        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
+        iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "gated": gated}
+        # torch's schedulers would cycle a setting called betas, and leave the momentum alone.
+        others = {"nesterov": nesterov, "adjust_lr_fn": adjust_lr_fn, "adamw_betas": betas}
+        super().__init__(params, settings | iteration | others, options)
+
+    def _pure(self, group: Group, parts: int = 1) -> Optimizer:
+        check, settings = Checker("Muon"), _common(group | {"nesterov": False})
+        check.one_of("adjust_lr_fn", group["adjust_lr_fn"] or "original", _SCALES)
+        check.count("ns_steps", group["ns_steps"])
+        if settings.pop("offload"):
+            raise check.fail("offload is only for Adam and SGD")
+        return muon(
+            scale=_SCALES[group["adjust_lr_fn"] or "original"],
+            coefficients=[group["ns_coefficients"]] * group["ns_steps"],
+            parts=parts,
+            **{name: group[name] for name in ("momentum", "nesterov", "eps")},
+            **settings,
+        )
+
+    def _parts(self, group: Group) -> list[tuple[Optimizer, list[Tensor]]]:
+        params, (b1, b2) = group["params"], group["adamw_betas"]
+        rest: dict[bool, list[Tensor]] = {}
+        hidden: dict[int, list[Tensor]] = {}
+        for p, name in zip(params, group.get("param_names") or [""] * len(params), strict=True):
+            if is_hidden(names := name.lower().split("."), p):
+                hidden.setdefault(halves(names, p) if group["gated"] else 1, []).append(p)
+            else:
+                rest.setdefault(decays(names, p), []).append(p)
+        settings = _common(group | {"nesterov": False})
+        parts = [(adamw(b1=b1, b2=b2, decay_mask=x, **settings), own) for x, own in rest.items()]
+        for count, own in hidden.items():
+            pure = self._pure(group, count)
+            parts += [(on_whole_matrices(pure, p), [p]) for p in own]
+        return parts

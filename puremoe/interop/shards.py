@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.pure import optim
+from puremoe.pure import optim, tree
 
 
 def is_sharded(x: Tensor) -> bool:
@@ -43,6 +43,30 @@ def laid_out_as(p: Any, whole: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, p.device_mesh, p.placements)
+
+
+def on_whole_matrices(pure: optim.Optimizer, p: Any) -> optim.Optimizer:
+    """For donated steps on ``[local(p)]``. If its matrices are cut, each rank steps them all."""
+    if not is_sharded(p) or all(getattr(x, "dim", -1) < p.ndim - 2 for x in p.placements):
+        return pure
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, layout = p.device_mesh, {"shape": p.shape, "stride": p.stride()}
+
+    def whole(x: Tensor) -> Tensor:
+        return DTensor.from_local(x, mesh, p.placements, **layout).full_tensor() if x.ndim else x
+
+    def keep(own: Tensor, x: Tensor) -> None:
+        copies = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+        own.copy_(copies.redistribute(placements=p.placements).to_local() if x.ndim else x)
+
+    def step(params: Any, grads: Any, state: Any, **options: Any) -> Any:
+        tree.map(
+            keep, (params, state), pure.step(*tree.map(whole, (params, grads, state)), **options)
+        )
+        return params, state
+
+    return optim.Optimizer(pure.init, step)  # type: ignore[arg-type]
 
 
 def global_norm(grads: Mapping[Any, Tensor]) -> Tensor:

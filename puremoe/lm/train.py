@@ -43,6 +43,7 @@ class Recipe:
     checkpoint: Path | None = None
     checkpoint_every: int = 100
     stop_at: int | None = None
+    optimizer: str = "adamw"  # Or "muon", for the hidden matrices.
     record: bool = False  # Keep a History, which costs a count of the loads at every step.
     quiet: bool = False
 
@@ -126,7 +127,8 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     schedule = pm.cosine_schedule(
         recipe.lr, total_steps=recipe.steps, warmup_steps=recipe.steps // 10
     )
-    optimizer = pm.adamw(schedule, b2=0.95, max_grad_norm=1.0)
+    make: Any = pm.muon_adamw if recipe.optimizer == "muon" else pm.adamw
+    optimizer = make(schedule, b2=0.95, weight_decay=0.01, max_grad_norm=1.0)
     if mesh is None:
         run = params, optimizer.init(params), memory
         step = pm.cuda_graph(make_step(model, recipe, optimizer), donate=(0, 1))
@@ -139,11 +141,12 @@ def fit(model: Model, recipe: Recipe, data: Tensor, mesh: Any = None) -> Trained
     first, last = 0, recipe.last
     # Shapes alone would not tell these apart.
     kind = f"--router {model.router} --heads {model.heads} --top-k {model.top_k}"
+    kind += "" if recipe.optimizer == "adamw" else f" --optimizer {recipe.optimizer}"
     if recipe.checkpoint and (recipe.checkpoint / "manifest.json").exists():
-        saved = pm.load(recipe.checkpoint, like={"model": kind, "run": run}, mesh=mesh)
+        saved = pm.load(recipe.checkpoint, like={"model": kind}, mesh=mesh, partial=True)
         if saved["model"] != kind:
             raise ValueError(f"{recipe.checkpoint} was trained with {saved['model']}, not {kind}")
-        run = saved.pop("run")
+        run = pm.load(recipe.checkpoint, like={"model": kind, "run": run}, mesh=mesh)["run"]
         first = int(run[1].count)
     if recipe.checkpoint:
         ranks = 1 if mesh is None else mesh.size

@@ -228,7 +228,7 @@ class Mine(pm.TopK):
     ("change", "message"),
     [
         ({"activation": torch.tanh}, r"\.activation is a builtin_function"),
-        ({"activation": pm.Gated(max)}, r"\.activation is a Gated"),
+        ({"activation": pm.Gated(max)}, r"\.activation\.f is a builtin"),
         ({"router": Mine(2)}, r"\.router is a Mine"),
         ({"router": pm.TopK(2, scale=torch.nn.Parameter(torch.ones(())))}, r"\.router\.scale is"),
     ],

@@ -58,3 +58,12 @@ def test_a_gradient_in_partial_sums_is_completed(world):
     weight.grad = DTensor.from_local(torch.full((3,), 1.0 + world.rank), mesh, [Partial()])
     optim.SGD([weight], lr=1.0).step()
     assert weight.to_local().tolist() == [-10] * 3
+
+
+@on("gloo", "nccl")
+def test_muon_on_shards_of_matrices(world):
+    batches, (net, _) = randn(2, world.size, 2, 8, device=world.device), sharded(world, dp=4)
+    alone = Net(world.device)
+    for model, data in (net, batches[:, world.rank]), (alone, batches.flatten(1, 2)):
+        train(model, optim.Muon(model.named_parameters(), 0.05), data)
+    assert_close([p.full_tensor() for p in net.parameters()], [*alone.parameters()], 1e-7)

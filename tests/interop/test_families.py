@@ -81,6 +81,9 @@ def test_a_family_that_loads_is_equal_to_its_module(family, tmp_path):
     model.save_pretrained(tmp_path)
     params, config = load_block(tmp_path, 1)
     check_equal(model, params, pickle.loads(pickle.dumps(config)))
+    if not family.startswith("inkling2"):  # Its activation is a module of transformers.
+        pm.save(tmp_path / "ours", (params, config))
+        check_equal(model, *pm.load(tmp_path / "ours"))
 
     if family != "switch_transformers":
         x, routing = check_recording(model, replays=family != "phimoe")

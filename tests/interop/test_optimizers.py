@@ -309,3 +309,37 @@ def test_mistakes_are_named_and_change_nothing():
             call()
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     assert_close(optimizer.state_dict()["state"], before["state"], 0)
+
+
+def test_muon_is_the_pure_recipe(device):
+    batches, net = randn(3, 6, 8, device=device), Net(device)
+    params = {name: p.detach().clone() for name, p in net.named_parameters()}
+    pure = pm.muon_adamw(0.05, max_grad_norm=MAX_NORM)
+    state = pure.init(params)
+    optimizer = optim.Muon(net.named_parameters(), 0.05, max_grad_norm=MAX_NORM)
+
+    def follow(*_):
+        grads = {name: p.grad for name, p in net.named_parameters()}
+        pure.step(params, grads, state, donate=True)
+
+    for batch in batches:
+        optimizer.register_step_pre_hook(follow)
+        train(net, optimizer, [batch])
+        saved, optimizer = reloaded(optimizer.state_dict()), optim.Muon(net.named_parameters())
+        optimizer.load_state_dict(saved)
+    assert_close(dict(net.named_parameters()), params)
+    assert "nu" in optimizer.state[net.moe.router.weight]
+    assert "nu" not in optimizer.state[net.moe.experts.up]
+
+
+def test_muon_goes_on_from_torchs_state():
+    weights, (*grads, last) = nn.Parameter(torch.zeros(24, 8)), torch.randn(3, 24, 8)
+    theirs = torch.optim.Muon([weights], 0.1, momentum=0.8, nesterov=False, ns_steps=3)
+    for weights.grad in grads:
+        theirs.step()
+    ours = optim.Muon([twin := copy.deepcopy(weights)])
+    ours.load_state_dict(reloaded(theirs.state_dict()))
+    before, weights.grad, twin.grad = weights.detach().clone(), last, last
+    theirs.step()
+    ours.step()
+    assert (twin - weights).norm() < 0.03 * (weights - before).norm()  # torch's is in bfloat16.

@@ -117,16 +117,15 @@ def test_the_key_draws_each_layers_router_and_the_redrawn_units():
     assert is_new.any(1).sum(1).tolist() == [3] * 4
 
 
-def test_sixteen_bits_are_kept_and_a_split_warns_of_ties():
+def test_sixteen_bits_are_kept_and_a_split_that_could_tie_is_refused():
     dense = dense_model().bfloat16()
     twin = upcycle_model(dense, 4, 2)
     assert {p.dtype for p in twin.parameters()} == {torch.bfloat16}
     assert_same(
         twin.model.layers[0].mlp.experts.down_proj[3], dense.model.layers[0].mlp.down_proj.weight
     )
-    with pytest.warns(UserWarning, match="can tie") as caught:
+    with pytest.raises(ValueError, match="can tie"):
         upcycle_model(dense, 4, 2, split=2)
-    assert caught[0].filename == __file__
 
 
 def with_another_activation():

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import puremoe as pm
 from puremoe.kernels import dense
+from puremoe.pure.routers.published import SqrtSoftplus
 from tests import matrix, oracle
 from tests.helpers import output_and_gradients, randn, random_params, relative_errors
 
@@ -304,3 +305,10 @@ def test_the_manual_names_the_versions_in_which_vmap_misplaces_an_axis():
     is_right = torch.equal(found, torch.stack([constant] * 2, 1))
     assert is_right == (torch.__version__ >= "2.14")
     assert "Before torch 2.14, `vmap`" in (Path(__file__).parents[2] / "docs/limits.md").read_text()
+
+
+def test_replay_of_bare_ids_weighs_as_the_configs_router_does():
+    config = pm.MoEConfig(4, 3, 5, SqrtSoftplus(2))
+    params, x = pm.init_moe(pm.key(0), config), torch.randn(6, 4)
+    y, routing = pm.moe(params, x, config)
+    torch.testing.assert_close(pm.moe(params, x, config, router=pm.Replay(routing.experts))[0], y)

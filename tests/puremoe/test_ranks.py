@@ -73,7 +73,9 @@ def bits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--router=noisy", "--microbatches=2"), ("--router=biased", "--remat")], ids=" ".join
+    "flags",
+    [("--router=noisy", "--microbatches=2"), ("--router=biased", "--remat", "--optimizer=muon")],
+    ids=" ".join,
 )
 @pytest.mark.slow
 def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, flags):
@@ -85,7 +87,7 @@ def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, 
     pool("gloo", 4).run(command, *words, "--stop-at=4", "--expert-ranks=2")
     cli.main([*words, "--device=cpu"])
     assert bits(tmp_path) == pytest.approx(unbroken, abs=1e-4)
-    with pytest.raises(SystemExit, match=r"was trained with .* --top-k 2, not .* --top-k 1"):
+    with pytest.raises(SystemExit, match=r"was trained with .* --top-k 2.*, not .* --top-k 1"):
         cli.main([*words, "--device=cpu", "--top-k=1"])
 
 

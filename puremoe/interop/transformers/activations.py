@@ -1,17 +1,15 @@
 """transformers' activations in our terms, and which of them our kernels fuse."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 from transformers import activations
 
-from puremoe.kernels.activations import GATED, activate
+from puremoe.kernels.activations import GATED
 from puremoe.pure import internals
-from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Gated
+from puremoe.pure.layer.gating import GLU
 
 # Functions and exact classes: a subclass may compute something else.
 _NAMES: dict[Any, str] = {
@@ -40,43 +38,3 @@ def gated_by(act: Any, limit: float | None = None, *, clamps_first: bool = False
     """``act(gate) * up``, by its name if it has one."""
     name = fused_name(act, gated=True) if limit is None else None
     return name or Gated(GLU(fused_name(act, gated=False) or act, limit, clamps_first))
-
-
-@dataclass(frozen=True)
-class GLU:
-    """``act(gate) * up``. A ``limit`` clamps ``up``, and caps the gate before or after ``act``."""
-
-    act: str | Callable[[Tensor], Tensor]
-    limit: float | None
-    clamps_first: bool
-
-    def __post_init__(self) -> None:
-        if self.limit is not None:
-            Checker("GLU").amount("swiglu_limit", self.limit)
-
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self.limit is None:
-            return self._open(gate) * up
-        up = up.clamp(-self.limit, self.limit)
-        if self.clamps_first:
-            return self._open(gate.clamp(max=self.limit)) * up
-        return self._open(gate).clamp(max=self.limit) * up
-
-    def _open(self, gate: Tensor) -> Tensor:
-        return activate(gate, self.act) if isinstance(self.act, str) else self.act(gate)
-
-
-@dataclass(frozen=True)
-class ClampedSwiGLU:
-    """GPT-OSS's activation."""
-
-    alpha: float
-    limit: float
-
-    def __post_init__(self) -> None:
-        for name in "alpha", "limit":
-            Checker("ClampedSwiGLU").amount(f"swiglu_{name}", getattr(self, name))
-
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        opening = gate.clamp(max=self.limit)
-        return opening * (self.alpha * opening).sigmoid() * (1 + up.clamp(-self.limit, self.limit))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from puremoe.interop.steered import Steered
 from puremoe.interop.transformers.conversion import Conversion
 from puremoe.interop.transformers.families import FAMILIES, known_blocks
 from puremoe.interop.transformers.layouts import STEERING, Piece, piece_for
@@ -21,6 +20,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.keys import Device
 from puremoe.pure.layer.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
 from puremoe.pure.routers.gates import LinearGate
+from puremoe.pure.routers.steered import Steered
 
 _MXFP4_PARTS = "_blocks", "_scales"
 

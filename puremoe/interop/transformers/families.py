@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, NoReturn
 from torch import nn
 from torch.nn import functional as F
 
-from puremoe.interop.transformers.activations import ClampedSwiGLU, fused_name, gated_by
+from puremoe.interop.transformers.activations import fused_name, gated_by
 from puremoe.interop.transformers.parts import Parts, blocks_in, family_of
-from puremoe.interop.transformers.routers import BiasedLogits, SparseMixer, SqrtSoftplus
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Gated
+from puremoe.pure.layer.gating import GLU, ClampedSwiGLU
 from puremoe.pure.routers.capacity import Capacity
+from puremoe.pure.routers.published import BiasedLogits, SparseMixer, SqrtSoftplus
 from puremoe.pure.routers.scoring import Scoring
 from puremoe.pure.routers.top_k import TopK
 
@@ -248,3 +249,8 @@ def refuse(check: Checker, label: str, families: set[str | None]) -> NoReturn:
         f"{label} has no layer with experts of a family that is supported; pass a whole MoE model "
         "from transformers"
     )
+
+
+def _gate_with(act: Any, gate: Any, up: Any) -> Any:
+    """A config that version 0.1.0 pickled may name this."""
+    return GLU(act, None, False)(gate, up)

@@ -14,10 +14,10 @@ from transformers import PreTrainedModel
 
 from puremoe.interop.transformers.families import FAMILIES, known_blocks
 from puremoe.interop.transformers.parts import Parts
-from puremoe.interop.transformers.routers import SparseMixer
 from puremoe.kernels.precision import cast
 from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker
+from puremoe.pure.routers.published import SparseMixer
 from puremoe.pure.routers.routing import Routing, masked
 from puremoe.pure.routers.scoring import Scoring, prepare
 from puremoe.pure.severed import guarded, is_severing

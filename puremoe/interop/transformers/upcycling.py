@@ -1,6 +1,5 @@
 """A dense model as its twin: the MoE architecture that differs from it only in the MLPs."""
 
-import warnings
 from copy import deepcopy
 from itertools import chain
 from typing import Any
@@ -85,12 +84,10 @@ def _check_sizes(model: Any, num_experts: int, k: int, split: int, redraw: float
     for name, value in ("k", k), ("the MLPs' width", model.config.intermediate_size):
         if value % split:
             raise _check.fail(f"split is {split}, which does not divide {name}, {value}")
-    if split > 1 and k < num_experts and model.dtype.itemsize < 4:
-        warnings.warn(
-            f"upcycle_model: in {model.dtype}, a router's logits for two copies of an MLP can tie, "
-            "and a token may then get one slice twice and another not at all. For the dense "
-            "model's logits with split, use float32.",
-            stacklevel=4,
+    if split > 1 and k < num_experts and model.dtype.itemsize < 4 and not redraw:
+        raise _check.fail(
+            f"in {model.dtype}, a router's logits for two copies of an MLP can tie, and a token "
+            "would get one slice twice and another not at all. To split, pass model.float()."
         )
 
 

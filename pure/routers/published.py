@@ -1,4 +1,4 @@
-"""The routing rules of transformers' models that ``TopK`` cannot express."""
+"""The routing rules of published models that ``TopK`` cannot express."""
 
 import math
 from dataclasses import dataclass
