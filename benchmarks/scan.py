@@ -1,0 +1,76 @@
+"""A derivative through a training run, beside the run: ``python -m benchmarks.scan``."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import puremoe as pm
+from benchmarks.measuring import Shape, print_table
+from benchmarks.memory import peak_on_cpu, peak_on_gpu
+
+# The layer, and the numbers of steps. The loop that keeps everything takes only the first.
+SIZES = {
+    "cuda": (Shape(16384, 512, 512, 16, 2), (20, 1000)),
+    "cpu": (Shape(1024, 128, 128, 8, 2), (20, 100)),
+}
+
+
+def unrolled(f: Callable[..., Any], carry: Any, length: int) -> tuple[Any, None]:
+    for _ in range(length):
+        carry, _ = f(carry, None)
+    return carry, None
+
+
+def training(shape: Shape, device: str, loop: Callable[..., Any], steps: int) -> Callable[..., Any]:
+    """The last loss, as a function of the rate."""
+    config = pm.MoEConfig(shape.dim, shape.hidden, shape.experts, pm.TopK(shape.k))
+    first = pm.init_moe(pm.key(0), config, device=device)
+    x, target = pm.normal(pm.key(1), (2, shape.tokens, shape.dim), device=device)
+
+    def loss(params: Any) -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            return (pm.moe(params, x, config)[0].float() - target).square().mean()
+
+    def run(lr: Tensor) -> Tensor:
+        adamw = pm.adamw(lr, eps_root=1e-12)
+
+        def step(carry: Any, _: None) -> Any:
+            return adamw.step(carry[0], pm.value_and_grad(loss)(carry[0])[1], carry[1]), None
+
+        return loss(loop(step, (first, adamw.init(first)), length=steps)[0][0])
+
+    return run
+
+
+def seconds(f: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    float(f())
+    return time.perf_counter() - start
+
+
+def rows(device: str) -> Iterator[dict[str, Any]]:
+    (shape, lengths), lr = SIZES[device], torch.tensor(1e-3, device=device)
+    peak = peak_on_gpu if device == "cuda" else peak_on_cpu
+    cases = [("A loop", unrolled, lengths[0]), *[("`scan`", pm.scan, n) for n in lengths]]
+    for name, loop, steps in cases:
+        run = training(shape, device, loop, steps)
+        slope = partial(lambda run: pm.value_and_grad(run)(lr)[1], run)
+        mebibytes = peak(slope) / 2**20  # This also warms up.
+        alone, both = seconds(partial(run, lr)), seconds(slope)
+        times = {"The run, s": alone, "Its derivative, s": both, "Ratio": both / alone}
+        yield {"": name, "Steps": steps, "Peak MiB": round(mebibytes), **times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=SIZES)
+    print_table(rows(parser.parse_args().device))
+
+
+if __name__ == "__main__":
+    main()
