@@ -44,25 +44,29 @@ class Settings:
         unscale: Scalar,
     ) -> None:
         self.caller, self.params, self.structure, self.count = caller, params, structure, count
-        *own, limit, decay, self.rates = [self._values(*x) for x in recipe.options.items()]
-        unused = [_Values([0.0], [])] * (4 - len(own))
-        self.hyper = [*own, *unused, _Values([unscale], []), limit, decay]
+        *own, limit, decay, lr = [
+            x if type(x) is float else self._evaluated(name, x)
+            for name, x in recipe.options.items()
+        ]
+        self.hyper: list[Any] = [*own, *[0.0] * (4 - len(own)), unscale, limit, decay]
+        self.rates = lr if isinstance(lr, _Values) else _Values([lr], [])
         self.spared = [] if recipe.decay_mask is None else self._spared(recipe.decay_mask)
 
     def of(self, leaves: Sequence[int]) -> list[Setting]:
         """One call takes any number of scalar rates, but only one value of anything else."""
         rates, is_vector = self.rates, [*map(has_axis, self.rates.values)]
-        if not any([*is_vector, *[x.of_leaf for x in self.hyper]]):
-            hyper = [x.values[0] for x in self.hyper]
-            return [Setting(range(len(leaves)), hyper, rates.values, self._choices(leaves, rates))]
+        if not any(is_vector) and not [x for x in self.hyper if type(x) is _Values]:
+            choices = self._choices(leaves, rates)
+            return [Setting(range(len(leaves)), self.hyper, rates.values, choices)]
+        options = [x if isinstance(x, _Values) else _Values([x], []) for x in self.hyper]
         members: dict[tuple[int, ...], list[int]] = {}
         for place, i in enumerate(leaves):
             vector = rates.at(i) if is_vector[rates.at(i)] else -1
-            members.setdefault((vector, *[x.at(i) for x in self.hyper]), []).append(place)
+            members.setdefault((vector, *[x.at(i) for x in options]), []).append(place)
         scalars = rates._replace(values=[0.0 if has_axis(x) else x for x in rates.values])
         found = []
         for (vector, *key), places in members.items():
-            hyper = [x.values[i] for x, i in zip(self.hyper, key, strict=True)]
+            hyper = [x.values[i] for x, i in zip(options, key, strict=True)]
             own = scalars if vector < 0 else _Values([rates.values[vector]], [])
             choices = self._choices([leaves[place] for place in places], own)
             found.append(Setting(places, hyper, own.values, choices))
@@ -73,12 +77,10 @@ class Settings:
             return [self.spared[i] for i in leaves] if self.spared else []
         return [2 * rates.of_leaf[i] + (self.spared[i] if self.spared else 0) for i in leaves]
 
-    def _values(self, name: str, option: Option) -> _Values:
-        if isinstance(option, (float, int, Tensor)):
-            return _Values([option], [])
+    def _evaluated(self, name: str, option: Option) -> Scalar | _Values:
         leaves, its = tree.flatten(option)
         if its.is_leaf():
-            return _Values([self._value(name, option)], [])
+            return self._value(name, option)
         # Many leaves may share a number or a schedule. Tensors go by identity, as schedules do.
         distinct: list[Any] = []
         numbers: list[int] = []
@@ -113,7 +115,7 @@ class Settings:
 
 def has_axis(x: Scalar) -> bool:
     """Whether it has a value for each expert."""
-    return isinstance(x, Tensor) and x.ndim > 0
+    return getattr(x, "ndim", 0) > 0
 
 
 def stack(

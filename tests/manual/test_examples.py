@@ -34,7 +34,8 @@ def _(state, sweep, slope, **_):
 
 
 @after("transforms.md")
-def _(losses, state, norms, **_):
+def _(losses, state, norms, slope, **_):
+    assert slope < 0
     assert losses[-1] < 0.9 * losses[0] and state.count == len(norms) == 5
 
 
