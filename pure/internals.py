@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, reduce, wraps
+from itertools import takewhile
 from operator import attrgetter, or_
 from types import ModuleType
 from typing import Any, TypeVar
@@ -351,6 +352,19 @@ def in_functionalize() -> bool:
     return any(level.key() == _FUNCTIONALIZE for level in _interpreters() or ())
 
 
+def innermost_grads() -> list[int]:
+    """The levels of reverse mode that have no other kind of transform within them."""
+    stack = (_interpreters() or [])[::-1]
+    return [level.level() for level in takewhile(lambda level: level.key() == _GRAD, stack)]
+
+
+def without_levels(x: Tensor, innermost: Sequence[int]) -> Tensor:
+    """``x`` as the transforms outside those see it."""
+    while _is_wrapped(x) and (level_of(x) in innermost or level_of(x) == _ENDED):
+        x = _unwrap(x)
+    return x
+
+
 def levels() -> list[Any]:
     """The running transforms, outermost first."""
     stack = [_pop_level() for _ in _interpreters() or ()][::-1]
@@ -418,9 +432,12 @@ def hooks_registered() -> int:
 
 
 def apply(function: Any, *args: Any) -> tuple[Tensor, ...]:
-    """``function.apply(*args)``, which under ``grad`` would define a class at every call."""
+    """``function.apply(*args)``, which under ``grad`` would define a class at every call.
+
+    In forward mode only the ``innermost_grads`` get a node, and all others see the forward pass.
+    """
     if (level := _innermost()) is None or level.key() != _GRAD:
-        return function.apply(*args)
+        return function.forward(*args) if in_forward_mode() else function.apply(*args)
     lift = _GradLevel(level).lift
     lifted = [lift(without_ended(x)) if isinstance(x, Tensor) else x for x in args]
     with allow_single_level():

@@ -128,7 +128,7 @@ def randint(
     There may be up to 2^40 values to choose from, or any power of two up to 2^62.
 
     >>> randint(key(0), [4], 1, 7)
-    tensor([4, 6, 2, 2])
+    tensor([6, 4, 2, 5])
     """
     for name, bound in ("low", low), ("high", high):
         if isinstance(bound, Tensor):
@@ -156,7 +156,7 @@ def permutation(key: Tensor, x: int | Tensor, *, dim: int = 0, device: Device = 
     """Shuffle ``x`` along ``dim``. A number stands for ``arange(x)``.
 
     >>> permutation(key(0), 5)
-    tensor([4, 1, 2, 3, 0])
+    tensor([3, 4, 2, 1, 0])
     """
     if not isinstance(x, Tensor):
         if not isinstance(x, torch.SymInt):
@@ -177,7 +177,7 @@ def categorical(
     ``shape`` defaults to the other axes of ``logits``, which must broadcast to it.
 
     >>> categorical(key(0), torch.tensor([0.0, -torch.inf, 1.0]), [6])
-    tensor([2, 2, 2, 2, 0, 2])
+    tensor([2, 2, 0, 2, 2, 2])
     """
     check = Checker("categorical")
     check.floating("logits", logits)

@@ -19,15 +19,21 @@ class Fence:
 
     The stand-ins for ``tensors`` show their batch axes, as that function's own inputs do. With
     ``records=False`` they are constants, and only the closure is checked.
+
+    In forward mode it stands only at the ``innermost_grads``. To it, the values that the other
+    transforms see are the plain ones.
     """
 
     def __init__(self, who: str, tensors: Sequence[Tensor], *, records: bool) -> None:
         self._who, self._levels = who, internals.levels()
+        self._own = internals.innermost_grads() if internals.in_forward_mode() else []
+        self._levels = self._levels[-len(self._own) :]
         if records:
             pairs = zip(tensors, internals.apply(_Refuse, who, *tensors), strict=True)
-            self._inputs = [y if internals.is_recorded(x) else y.detach() for x, y in pairs]
+            constant = self._plain if self._own else Tensor.detach
+            self._inputs = [y if is_trained(x) else constant(y) for x, y in pairs]
         else:
-            self._inputs = [internals.unwrapped(x).detach() for x in tensors]
+            self._inputs = [*map(self._plain, tensors)]
 
     def run(
         self, f: Callable[[Sequence[Tensor]], list[Tensor]]
@@ -39,13 +45,28 @@ class Fence:
         records = [
             walk(roots.values(), inputs.get(level, {}))
             for level, roots in _by_level(outputs).items()
+            if level in self._own or not self._own
         ]
-        if any(x.escapes for x in records) or any(map(internals.is_mapped, outputs)):
+        is_mapped = not self._own and any(map(internals.is_mapped, outputs))
+        if is_mapped or any(x.escapes for x in records):
             raise ValueError(
                 f"{self._who}: the function closes over a tensor that is being differentiated or "
                 "mapped, which the backward pass could not follow. Pass that tensor as an argument."
             )
-        return [internals.unwrapped(y).detach() for y in outputs], records
+        return [*map(self._plain, outputs)], records
+
+    def _plain(self, x: Tensor) -> Tensor:
+        if self._own:
+            return internals.without_levels(x, self._own)
+        return internals.unwrapped(x).detach()
+
+
+def is_trained(x: Tensor) -> bool:
+    """Whether ``x`` is recorded at a level where ``remat`` can stand."""
+    if not internals.in_forward_mode():
+        return internals.is_recorded(x)
+    own = internals.innermost_grads()
+    return any(y.requires_grad and internals.level_of(y) in own for y in internals.wrappings(x))
 
 
 class Record(NamedTuple):
@@ -98,7 +119,7 @@ class _Refuse(torch.autograd.Function):
     @staticmethod
     @internals.with_signature
     def forward(who: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.detach() for x in tensors)
+        return tensors if internals.in_forward_mode() else tuple(x.detach() for x in tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

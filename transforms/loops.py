@@ -17,6 +17,7 @@ from puremoe.pure import internals, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import batch_size, check_callable
+from puremoe.transforms.fence import is_trained
 from puremoe.transforms.hoisting import Hoisted
 from puremoe.transforms.recompute import Checks, may_recompute, recomputed, remat
 
@@ -152,7 +153,7 @@ def _length(xs: Tree, length: int | None) -> int:
 
 
 def _is_recorded(values: Tree) -> bool:
-    return any(isinstance(x, Tensor) and internals.is_recorded(x) for x in tree.leaves(values))
+    return any(isinstance(x, Tensor) and is_trained(x) for x in tree.leaves(values))
 
 
 def _copy(x: Any) -> Any:

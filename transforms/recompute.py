@@ -26,7 +26,7 @@ from puremoe.transforms.arguments import (
     take_tensors,
 )
 from puremoe.transforms.closures import pin
-from puremoe.transforms.fence import Fence, walk
+from puremoe.transforms.fence import Fence, is_trained, walk
 from puremoe.transforms.reverse import pull_back
 from puremoe.transforms.squares import Squared
 from puremoe.transforms.witness import Witness
@@ -53,7 +53,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
             the second run gives another result, the backward pass raises, or on a GPU fails a
             device-side assertion.
 
-    In forward mode, and within a transform that is itself being compiled, ``f`` is simply called.
+    Under ``grad`` of ``jvp``, and within a transform that is being compiled, it is simply called.
 
     >>> torch.func.grad(remat(lambda x: x.sin().sin()))(torch.tensor(0.0))
     tensor(1.)
@@ -75,8 +75,9 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def may_recompute() -> bool:
     # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
-    is_hidden = internals.in_forward_mode() or internals.in_functionalize()
-    return torch.is_grad_enabled() and not is_hidden
+    if internals.in_forward_mode() and not internals.innermost_grads():
+        return False
+    return torch.is_grad_enabled() and not internals.in_functionalize()
 
 
 @internals.untraced
@@ -88,7 +89,7 @@ def recomputed(
         return f(*args, **kwargs)
     # Simulated ranks are told apart by mapped tensors, which makes those arguments too.
     tensors, template = take_tensors((args, kwargs, mesh.frames()))
-    if not any(map(internals.is_recorded, tensors)):
+    if not any(map(is_trained, tensors)):
         return f(*args, **kwargs)
     # The mesh tracks f when it is run below, and must not take the whole call for one operation.
     return tracking.untracked(_recorded, who, f, tensors, template, checks)
@@ -121,6 +122,11 @@ def _recorded(
     return result
 
 
+def _generators(devices: set[torch.device]) -> Any:
+    with internals.outside_transforms():
+        return ambient.generator_states(devices)
+
+
 @dataclass(frozen=True)
 class _Guards:
     who: str
@@ -133,9 +139,9 @@ class _Recompute(torch.autograd.Function):
     @internals.with_signature
     def forward(guards: _Guards, f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
         devices = {x.device for x in tensors}
-        versions, generators = internals.versions(tensors), ambient.generator_states(devices)
+        versions, generators = internals.versions(tensors), _generators(devices)
         outputs, records = guards.fence.run(f)
-        if ambient.generator_states(devices) != generators:
+        if _generators(devices) != generators:
             raise ValueError(
                 f"{guards.who}: the function draws from torch's global generator, so running it "
                 "again would give other numbers. Pass it a key, and draw with pm.bernoulli or the "

@@ -42,9 +42,10 @@ class Witness:
         self.reached: set[int] = set()
 
     def see(self, outputs: Sequence[Tensor], records: list[Record]) -> None:
-        """The plain results, with any ``vmap``'s axes in front. This empties ``records``."""
-        for y in outputs:
-            self.results.append((y.shape, y.dtype, _sketch(y)))
+        """This empties ``records``."""
+        with internals.outside_transforms():
+            for y in map(internals.batch_axes_first, outputs):
+                self.results.append((y.shape, y.dtype, _sketch(y)))
         self.reached = {i for record in records for i in record.reached}
         self.constants = {record.operations: _constants(record) for record in records}
         weak = [(found, _weaken(found)) for _, found in self.constants.values() if found]

@@ -10,6 +10,9 @@ from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.optim.recipe import difference, owners, scalar_problem
 from puremoe.pure.optim.rules import Scalar
+from puremoe.pure.sharding.mesh import frames
+from puremoe.pure.sharding.process import mesh_of_shards
+from puremoe.pure.sharding.specs import known_spec, remember_spec
 from puremoe.pure.tree import Tree
 
 _check = Checker("ema")
@@ -33,6 +36,8 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
         averages = tree.flatten_up_to(structure, average)
     except ValueError:
         raise _check.fail(difference(average, "average", params)) from None
+    if mesh := mesh_of_shards("ema", leaves, averages):
+        return mesh.run(lambda: ema(average, params, decay), None)
     decays, its = tree.flatten(decay)
     for i, x in enumerate(decays):
         if problem := scalar_problem(x) or (not isinstance(x, Tensor) and x > 1 and "is over 1"):
@@ -57,4 +62,7 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
         return old + share * (p - old).masked_fill(is_same, 0)
 
     rows = zip(range(len(leaves)), averages, leaves, [shares[i] for i in above], strict=True)
-    return tree.unflatten(structure, [one(*row) for row in rows])
+    results = [one(*row) for row in rows]
+    for y, p in zip(results, leaves, strict=True) if frames() else ():
+        remember_spec(y, known_spec(p))
+    return tree.unflatten(structure, results)

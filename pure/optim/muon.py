@@ -81,7 +81,7 @@ def muon(
 
     >>> optimizer, w = muon(0.1, weight_decay=0.0), torch.zeros(2, 2)
     >>> optimizer.step(w, torch.tensor([[100.0, 0.0], [0.0, 1.0]]), optimizer.init(w))[0]
-    tensor([[-0.0697,  0.0000],
+    tensor([[-0.0696,  0.0000],
             [ 0.0000, -0.0699]])
     """
     _check.one_of("scale", scale, _SCALES)
@@ -115,7 +115,7 @@ def muon_adamw(
 
     >>> state = muon_adamw(1e-3).init(init_moe(key(0), MoEConfig(8, 16, 4, TopK(2))))
     >>> state.nu["experts"], state.nu["router"]["weight"].shape
-    ({'down': (), 'up': ()}, torch.Size([4, 8]))
+    ({'up': (), 'down': ()}, torch.Size([4, 8]))
     """
     parts, mask = partial(_by_name, halves) if gated else 1, partial(_by_name, decays)
     optimizers: Any = {

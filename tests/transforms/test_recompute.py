@@ -399,3 +399,27 @@ def test_an_expert_parallel_layer():
     )
     (expected,) = matrix.autograd(lambda params: oracle.layer(params, x, 2).sin().sum(), params)
     close(step(params, x)[1], expected)
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("gradient", [grad, lambda f: lambda x: pm.value_and_grad(f)(x)[1]])
+def test_forward_over_reverse_keeps_no_inner_value(gradient):
+    inner, alive = [], []
+
+    def block(x, scale):
+        hidden = (scale * x).sin()
+        alive.append(sum(memory() is not None for memory in inner))
+        inner.append(weakref.ref(torch.func.debug_unwrap(hidden).untyped_storage()))
+        return hidden.square()
+
+    def curvature(wrap):
+        def slope(x, scale):  # The block closes over what only forward mode follows.
+            step = wrap(lambda x: block(x, scale))
+            return gradient(lambda x: step(step(step(step(x)))).sum())(x)
+
+        return torch.func.jvp(slope, (x, x.cos()), (x.sin(), x))
+
+    x = torch.randn(5, dtype=torch.float64)
+    actual = curvature(pm.remat)
+    assert alive == [0] * 8
+    torch.testing.assert_close(actual, curvature(lambda f: f))

@@ -227,3 +227,11 @@ def test_a_captured_derivative(gpu):
 def test_bad_input(f, xs, options, message):
     with pytest.raises((TypeError, ValueError), match=f"scan: .*{message}"):
         pm.scan(f, torch.ones(2), xs, **options)
+
+
+@pytest.mark.parametrize("wrap", [pm.cuda_graph, partial(torch.compile, backend="eager")])
+def test_a_step_that_is_captured_or_compiled(wrap):
+    w, xs = torch.nn.Parameter(randn(3)), randn(6, 3)
+    step = wrap(lambda carry, x: ((w * carry + x).sin(), carry))
+    losses = [scan(step, xs[0], xs)[0].sum() for scan in (pm.scan, unrolled)]
+    close(*[torch.autograd.grad(y, w) for y in losses])

@@ -22,6 +22,7 @@ from tests.pure.optim.runs import (
     problem,
     theirs,
 )
+from tests.ranks import on
 
 SHAPES = [(4, 3, 5), (4, 3), (7,), (4,)]
 SIGN = pm.UpdateRule(lambda p: p.new_zeros(()), lambda g, n, p, count: (g.sign(), n + 1), True)
@@ -218,3 +219,36 @@ def test_a_tree_of_decays_and_bad_averages():
         pm.ema(zeros[:1], ones, 0.5)
     with pytest.raises(ValueError, match="decay is over 1"):
         pm.ema(zeros, ones, 99)
+
+
+@on("gloo")
+def test_an_average_of_shards_is_known_for_one(world):
+    whole, mesh = torch.arange(8.0), world.mesh(dp=4)
+    shards = pm.to_local(whole, mesh, pm.P("dp"))
+    assert_near(pm.global_norm(pm.ema(torch.zeros(2), shards, 0.5)), whole.norm() / 2)
+
+
+@on("simulated", "gloo")
+def test_a_sharded_partition_with_a_packed_base(world):
+    mesh, specs = world.mesh(dp=4), pm.P()
+    params = {"base": torch.arange(8), "w": torch.ones(4, 2), "b": torch.ones(4)}
+    grads = {**params, "w": torch.arange(8.0).view(4, 2)}
+    parts = {"base": None, "w": pm.muon(0.1), "b": pm.adam(0.1)}
+    whole = pm.partition(parts, {name: name for name in params}, max_grad_norm=1.0)
+    sharded = pm.shard_optimizer(whole, params, mesh, specs, axis="dp")
+    step = pm.shard_map(
+        lambda *args: sharded.step(*args, sharded.init(args[0])),
+        mesh,
+        in_specs=specs,
+        out_specs=(specs, sharded.state_specs),
+    )
+    assert_near(tree_leaves(step(params, grads)), tree_leaves(ours(whole, params, [grads])), 1e-4)
+
+
+@pytest.mark.transforms
+def test_the_usual_recipe_compiles():
+    params = random_params(pm.MoEConfig(4, 3, 2, pm.TopK(1)))
+    optimizer = pm.muon_adamw({"experts": torch.tensor([0.1, 0.2]), "router": 0.1})
+    step = torch.compile(optimizer.step, fullgraph=True, backend="eager")
+    actual = step(clone(params), params, optimizer.init(params), donate=True)
+    assert_near(tree_leaves(actual), tree_leaves(ours(optimizer, params, [params])))
