@@ -31,6 +31,15 @@ def each_transform(test):
     return pytest.mark.transforms(pytest.mark.parametrize("transform", TRANSFORMS)(test))
 
 
+def unnested():
+    return [name for name in TRANSFORMS if not name.startswith("compile_")]
+
+
+def each_transform_compiled_alone(test):
+    """For what is made of primitives whose own tests compile them within other transforms."""
+    return pytest.mark.transforms(pytest.mark.parametrize("transform", unnested())(test))
+
+
 def case(run):
     TRANSFORMS[run.__name__.removeprefix("_")] = run
     return run

@@ -17,7 +17,8 @@ _PAGE = """\
 
 The tests run each subject under each listed case in float64, and compare it with an oracle that
 needs only plain autograd. A case that is left out is untested; what is known not to work is in
-[Limits](limits.md#transforms).
+[Limits](limits.md#transforms). The two nested compiled cases are slow, so they run once for each
+family of primitives.
 
 | Subject | Tested under | Raises, and says to use `remat` |
 |---|---|---|

@@ -42,7 +42,7 @@ def test_the_module_is_the_pure_function(name, device):
     assert_close([g.sum(0) for g in each.values()], [p.grad for p in layer.parameters()])
 
 
-@matrix.each_transform
+@matrix.each_transform_compiled_alone
 @pytest.mark.covers("Layer: `interop.nn.MoE`, by `functional_call`")
 def test_the_module_under_transforms(transform):
     config = pm.MoEConfig(4, 2, 3, pm.TopK(2))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import puremoe as pm
 from tests import oracle
 from tests.helpers import randn, random_params
-from tests.matrix import check, each_transform
+from tests.matrix import check, each_transform_compiled_alone
 
 CONFIG = pm.MoEConfig(5, 3, 4, pm.TopK(2))
 OPTIONS = {
@@ -38,7 +38,7 @@ def test_moe_is_the_two_in_a_row(name, device):
     assert_close(halves(params, x, config, **options), pm.moe(params, x, config, **options))
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: `route`, then `apply_experts`")
 def test_under_transforms(transform, device):
     args = random_params(CONFIG, device), randn(4, 5, device=device)
@@ -71,7 +71,7 @@ def test_any_routing_will_do_and_other_tokens_than_were_routed(device):
     assert_close(pm.moe(params, x, CONFIG, router=lambda *_, **__: routing)[1].logits.shape, (3, 4))
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: `dispatch` of a row for each choice")
 def test_dispatch_takes_a_row_for_each_choice(transform, device):
     experts = torch.tensor([[[2, 0], [0, 1]], [[1, 2], [2, 0]]], device=device)

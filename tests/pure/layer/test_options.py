@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import puremoe as pm
 from tests import oracle
 from tests.helpers import output_and_gradients, randn, random_params, relative_errors
-from tests.matrix import TRANSFORMS, check, each_transform
+from tests.matrix import check, each_transform_compiled_alone, unnested
 
 KEY = pm.key(4)
 
@@ -56,7 +56,7 @@ def everything(params, x):
     return torch.stack(y)
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: `CosineGate`, shared experts, weighting before")
 def test_many_options_at_once(transform, device):
     config = pm.MoEConfig(
@@ -108,7 +108,7 @@ ROUTERS = {
 SAMPLE = ["vmap_of_grad", "grad_of_vmap", "second_order", "jvp_of_jvp", "compile_vmap_of_grad"]
 each_cell = pytest.mark.parametrize(
     ("transform", "device"),
-    [(transform, torch.device("cpu")) for transform in TRANSFORMS]
+    [(transform, torch.device("cpu")) for transform in unnested()]
     + [pytest.param(t, torch.device("cuda"), marks=pytest.mark.gpu) for t in SAMPLE],
     ids=str,
 )

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import puremoe as pm
 from tests import matrix, oracle
 from tests.helpers import randn, random_params
-from tests.matrix import check, each_transform
+from tests.matrix import check, each_transform, each_transform_compiled_alone
 
 CONFIG = pm.MoEConfig(dim=5, hidden=3, num_experts=3, router=pm.TopK(2), expert_bias=True)
 
@@ -77,7 +77,7 @@ def test_plain_layer_with_one_parameter_and_one_result(leaf, part, device):
         )
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: a mask and a capacity")
 def test_masked_layer_that_drops(transform, device):
     config = pm.MoEConfig(4, 3, 3, pm.TopK(2), "gelu", capacity=2)

@@ -87,7 +87,7 @@ def test_frozen_leaves_and_checkpoints(tmp_path):
     assert [state.mu[name]["seen"] for name in "wb"] == [1, 0]
 
 
-@matrix.each_transform
+@matrix.each_transform_compiled_alone
 @pytest.mark.covers("Optimizer: `optimizer`, around your own rule")
 def test_under_transforms(transform):
     def ours(w, g):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import puremoe as pm
 from tests import oracle
 from tests.helpers import output_and_gradients, randn, random_params
-from tests.matrix import check, each_transform
+from tests.matrix import check, each_transform_compiled_alone
 
 
 def relu_weights(logits):
@@ -224,7 +224,7 @@ def test_token_rounding_refuses_a_batch_that_would_round_to_nothing(tokens, coun
         pm.TokenRounding(2)(randn(tokens, count))
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: null experts and a budget")
 def test_null_experts_and_a_budget_under_transforms(transform, device):
     config = pm.MoEConfig(4, 2, 3, pm.TopK(2), null_experts=1, budget=1.0)
@@ -242,7 +242,7 @@ def test_null_experts_and_a_budget_under_transforms(transform, device):
     check(transform, lambda *args: pm.moe(*args, config)[0], dense, *args)
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: `sparsity_loss`")
 def test_the_sparsity_loss_under_transforms(transform, device):
     def papers(gate, x):
@@ -253,7 +253,7 @@ def test_the_sparsity_loss_under_transforms(transform, device):
     check(transform, lambda gate, x: pm.sparsity_loss(pm.ReLU()(x @ gate), 2), papers, *args)
 
 
-@each_transform
+@each_transform_compiled_alone
 @pytest.mark.covers("Layer: `update_sparsity`")
 def test_the_sparsity_control_under_transforms(transform):
     def ours(start, logits):
