@@ -22,6 +22,7 @@ from puremoe.pure.layer.parallel import Parallel, moe_specs
 from puremoe.pure.layer.rebalance import move_experts, place_experts
 from puremoe.pure.layer.route import route
 from puremoe.pure.layer.soft import Soft
+from puremoe.pure.layer.stand_ins import dequantize, lora, merge_lora, quantize
 from puremoe.pure.layer.statistics import RoutingStats, routing_stats, update_bias, update_sparsity
 from puremoe.pure.layer.upcycle import upcycle
 from puremoe.pure.ops.matmul import grouped_matmul
@@ -76,6 +77,7 @@ from puremoe.pure.sharding import (
     simulated_mesh,
     unshard,
 )
+from puremoe.pure.weights import Adapted
 from puremoe.transforms import (
     accumulate,
     clipped_grad_sum,
@@ -95,6 +97,7 @@ from puremoe.transforms.sharding import (
 )
 
 __all__ = [
+    "Adapted",
     "Capacity",
     "CosineGate",
     "ExpertChoice",
@@ -139,6 +142,7 @@ __all__ = [
     "cosine_schedule",
     "cuda_graph",
     "dense_dispatch",
+    "dequantize",
     "dispatch",
     "ema",
     "fold_in",
@@ -152,6 +156,8 @@ __all__ = [
     "key",
     "load",
     "load_importance_loss",
+    "lora",
+    "merge_lora",
     "moe",
     "moe_specs",
     "move_experts",
@@ -172,6 +178,7 @@ __all__ = [
     "psum",
     "psum_scatter",
     "pvary",
+    "quantize",
     "queue_slots",
     "ragged_all_to_all",
     "randint",

@@ -9,6 +9,7 @@ from torch import Tensor
 from puremoe.pure import tree
 from puremoe.pure.frozen import mark_frozen
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import fixed_leaves
 from puremoe.transforms.arguments import (
     as_positions,
     check_callable,
@@ -115,7 +116,9 @@ def scalar_of(who: str, result: Any, has_aux: bool) -> Tensor:
 
 def trained(who: str, values: Tree, frozen: Any, leaves: Sequence[Any]) -> list[bool]:
     """For each tensor among the ``leaves`` of ``values``, whether its gradient is wanted."""
-    flags = [False] * len(leaves) if frozen is None else _frozen_leaves(who, frozen, values)
+    flags = fixed_leaves(values)
+    if frozen is not None:
+        flags = [a or b for a, b in zip(flags, _frozen_leaves(who, frozen, values), strict=True)]
     pairs = zip(leaves, flags, strict=True)
     return [is_differentiable(x) and not is_off for x, is_off in pairs if isinstance(x, Tensor)]
 

@@ -10,8 +10,9 @@ from puremoe.kernels.reference.experts import Experts
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params, expert_shapes, shared_shapes
-from puremoe.pure.layer.parallel import Parallel
+from puremoe.pure.layer.parallel import Parallel, names
 from puremoe.pure.layer.route import needs_rows, plan_for
+from puremoe.pure.layer.stand_ins import check_stand_in
 from puremoe.pure.ops.experts import affine, experts_p
 from puremoe.pure.ops.linear import linear
 from puremoe.pure.ops.permute import combine_p, gather_p
@@ -19,6 +20,7 @@ from puremoe.pure.routers.capacity import within_budget, within_capacity
 from puremoe.pure.routers.dispatch import Plan, as_matrix, with_axes
 from puremoe.pure.routers.routing import Routing, assignments, masked
 from puremoe.pure.sharding.mesh import Axis
+from puremoe.pure.weights import Adapted, is_stand_in
 
 _check = Checker("moe")
 
@@ -69,7 +71,26 @@ def ready_experts(call: Call, params: Any, tokens: Tensor) -> Any:
     if call.config.expert_fn is not None:
         return params
     shapes = call.ranks.shapes() if call.ranks else expert_shapes(call.config)
-    return call.ready("experts", params, shapes, tokens)
+    if not (isinstance(params, dict) and has_stand_in(params)):
+        return call.ready("experts", params, shapes, tokens)
+    if call.ranks and call.ranks.hidden:
+        _check_hidden_axis(call.check, params, call.ranks.hidden, call.ranks.parallel)
+    given = {name: params[name] for name in ("up", "down") if is_stand_in(params.get(name))}
+    for name, weight in given.items():
+        check_stand_in(call.check, f'params["experts"]["{name}"]', weight, shapes.pop(name), tokens)
+    others = {name: x for name, x in params.items() if name not in given}
+    return call.ready("experts", others, shapes, tokens) | given
+
+
+def _check_hidden_axis(check: Checker, params: Any, axes: Any, parallel: Parallel) -> None:
+    if any(isinstance(x, Adapted) for x in params.values()):
+        raise check.fail("an adapter cannot be divided by hidden units; divide the experts instead")
+    if any(axis in axes for axis in names(parallel.gather)):
+        raise check.fail("packed weights cannot be gathered along the hidden axis; send the tokens")
+
+
+def has_stand_in(params: Any) -> bool:
+    return is_stand_in(params.get("up")) or is_stand_in(params.get("down"))
 
 
 def weighted_sum(
@@ -86,7 +107,7 @@ def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoECo
     if config.weighting == "before":
         rows = on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
         return combine_p(rows, None, targets, sources)
-    if not (activation := fused_activation(config)):
+    if not (activation := fused_activation(config, params)):
         rows = on_rows(params, gather_p(x, None, targets, sources), offsets, config)
         return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
     return fused_experts(params, x, plan, weights, activation)
@@ -97,9 +118,10 @@ def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activatio
     return experts_p(Experts(x, weights, *in_order(params), *plan, activation))[0]
 
 
-def fused_activation(config: MoEConfig) -> str | None:
+def fused_activation(config: MoEConfig, params: Any) -> str | None:
     """Its name, if the experts' primitive covers the layer."""
     is_covered = config.expert_fn is None and config.weighting == "after"
+    is_covered = is_covered and not has_stand_in(params)
     return config.activation if is_covered and isinstance(config.activation, str) else None
 
 

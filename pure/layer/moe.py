@@ -102,7 +102,7 @@ def _in_a_row(
     key: Tensor | None,
 ) -> tuple[Tensor, Routing]:
     """The two halves. Where nothing stands between their primitives, autograd sees one node."""
-    activation = fused_activation(call.config)
+    activation = fused_activation(call.config, experts)
     is_direct = is_fused(router) and drops_nothing(call.config) and call.ranks is None
     weight = gate_weight(call, gate) if is_direct else None
     if weight is not None and activation is not None:

@@ -10,14 +10,16 @@ from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.pure.ops.fused import LATER, LastUse, Results, fused
 from puremoe.pure.ops.matmul import matmul_p, outer_p, squares_p
+from puremoe.pure.ops.packed import product
 from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
+from puremoe.pure.weights import Weight
 
 WEIGHTS = {"up": 3, "up_bias": 2, "down": 3, "down_bias": 2}
 
 
-def affine(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
+def affine(rows: Tensor, weight: Weight, bias: Tensor | None, offsets: Tensor) -> Tensor:
     """Each row through its expert's matrix and bias. Spare rows give zero."""
-    out = matmul_p(rows, weight, offsets)
+    out = product(rows, weight, offsets)
     return out if bias is None else out + matmul_p(_ones(rows), bias[..., None], offsets)
 
 

@@ -14,6 +14,7 @@ from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.sharding.process import mesh_of_shards
 from puremoe.pure.sharding.specs import known_spec, remember_spec
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import fixed_leaves
 
 _check = Checker("ema")
 
@@ -22,8 +23,8 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
     """``decay * average + (1 - decay) * params``, in at least float32.
 
     In 16 bits each step's share would be rounded away, so a 16-bit average comes back wider.
-    ``ema(params, params, 0)`` is a first average in its final dtypes. A leaf that holds integers
-    takes the value in ``params``.
+    ``ema(params, params, 0)`` is a first average in its final dtypes. Integers, packed weights and
+    adapters' bases are those of ``params``.
 
     Args:
         decay: From 0 to 1; or a tree of such, like ``params`` or its top levels.
@@ -43,6 +44,7 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
         if problem := scalar_problem(x) or (not isinstance(x, Tensor) and x > 1 and "is over 1"):
             raise _check.fail(f"{tree.paths(decay, 'decay')[i]} {problem}")
     shares = [1 - (cast(x, widest(x.device)) if isinstance(x, Tensor) else x) for x in decays]
+    fixed = fixed_leaves(params)
     above = owners("ema", "decay", decay, its, params, structure)
 
     def one(i: int, old: Any, p: Any, share: Scalar) -> Tensor:
@@ -52,6 +54,8 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
             _check.tensor(names[0], p)
             _check.tensor(names[1], old, p.shape)
             _check.same_device(names[1], old, names[0], p)
+        if fixed[i]:
+            return p
         if not (p.is_floating_point() or p.is_complex()):
             return p.clone()
         dtype = torch.promote_types(torch.promote_types(old.dtype, p.dtype), wide())

@@ -11,7 +11,7 @@ from puremoe.kernels.cpu import survey as native
 from puremoe.kernels.multi_tensor import ROW, Columns, Table, pack
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.frozen import Frozen
-from puremoe.pure.optim.recipe import Scheme, difference
+from puremoe.pure.optim.recipe import FIXED, Scheme, difference
 from puremoe.pure.optim.state import (
     SLOTS,
     OptimizerState,
@@ -22,6 +22,7 @@ from puremoe.pure.optim.state import (
     state_dtype,
 )
 from puremoe.pure.tree import Structure, Tree
+from puremoe.pure.weights import fixed_leaves
 
 NAMES = ("grads", "params", *(f"state.{slot}" for slot in SLOTS))
 
@@ -64,9 +65,11 @@ def line_up(scheme: Scheme, params: Tree, grads: Tree, state: OptimizerState) ->
 
     slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
     kept = [[] if is_nothing(x) else column(name, x) for name, x in slots]
-    return Leaves(
-        [column("grads", grads), values, *kept], structure, scheme.parts(params, structure)
-    )
+    parts = scheme.parts(params, structure)
+    # Looking for fixed leaves takes time. There are none if every leaf has a state.
+    if not kept[0] or [x for x in kept[0] if type(x) is tuple]:
+        parts = [FIXED if x else part for part, x in zip(parts, fixed_leaves(params), strict=True)]
+    return Leaves([column("grads", grads), values, *kept], structure, parts)
 
 
 def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
@@ -79,7 +82,7 @@ def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
     kinds: dict[Any, list[int]] = {}
     for i, (g, p) in enumerate(zip(*leaves.columns[:2], strict=True)):
         check_leaf(scheme, leaves, i)
-        if not isinstance(g, Frozen) and scheme.recipes[leaves.parts[i]] is not None:
+        if not isinstance(g, Frozen) and scheme.recipe(leaves.parts[i]) is not None:
             kind = leaves.parts[i], g.dtype, p.dtype, p.device, *[x[i] for x in known]
             kinds.setdefault(kind, []).append(i)
     return [Group(positions, select(leaves.columns, positions)) for positions in kinds.values()]
@@ -92,13 +95,13 @@ def survey(scheme: Scheme, leaves: Leaves) -> list[Group] | None:
     ):
         return None
     data, members = found[0], native.alike(found[1])
-    if len(scheme.recipes) > 1:
-        numbers = range(len(scheme.recipes))
+    if len(scheme.recipes) > 1 or FIXED in leaves.parts:
+        numbers = range(FIXED, len(scheme.recipes))
         members = [[i for i in x if leaves.parts[i] == part] for x in members for part in numbers]
     groups = []
     for positions in filter(None, members):
         check_leaf(scheme, leaves, positions[0])  # The rest are like it.
-        if scheme.recipes[leaves.parts[positions[0]]] is not None:
+        if scheme.recipe(leaves.parts[positions[0]]) is not None:
             columns = select(leaves.columns, positions)
             own = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
             groups.append(Group(positions, columns, Table(columns, columns[1:], own)))
@@ -112,7 +115,7 @@ def check_leaf(scheme: Scheme, leaves: Leaves, i: int) -> None:
         return ValueError(f"{scheme.name}.step: {leaves.path(column, i)} {problem}{remedy}")
 
     g, p = leaves.columns[0][i], leaves.columns[1][i]
-    if (recipe := scheme.recipes[leaves.parts[i]]) is None:  # It may be packed in integers.
+    if (recipe := scheme.recipe(leaves.parts[i])) is None:  # It may be packed in integers.
         for c in [c for c, x in enumerate((g, p)) if not isinstance(x, Tensor)]:
             raise fail(c, "must be a tensor, even if it is frozen")
         return

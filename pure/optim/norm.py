@@ -20,6 +20,7 @@ from puremoe.pure.sharding.process import mesh_of_shards
 from puremoe.pure.sharding.specs import leaf_names, leaf_specs
 from puremoe.pure.tracking import VARIES, WHOLE, Axes
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import fixed_leaves
 
 
 def global_norm(grads: Tree, *, specs: Tree = None) -> Tensor:
@@ -123,13 +124,15 @@ def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def _clipped(caller: str, grads: Tree, specs: Tree, max_norm: Scalar | None) -> tuple[Tree, Tensor]:
-    leaves, structure = tree.flatten(grads)
-    for i, g in enumerate(leaves):
-        if problem := float_problem(g):
+    (every, structure), fixed = tree.flatten(grads), fixed_leaves(grads)
+    for i, g in enumerate(every):
+        if not fixed[i] and (problem := float_problem(g)):
             raise TypeError(f"{caller}: {tree.paths(grads, 'grads')[i]} {problem}")
+    leaves = [g for g, is_fixed in zip(every, fixed, strict=True) if not is_fixed]
     if mesh := mesh_of_shards(caller, leaves):
         return mesh.run(lambda: _clipped(caller, grads, specs, max_norm), None)
-    cuts = cuts_of(caller, "grads", grads, specs, leaves)
+    cuts = cuts_of(caller, "grads", grads, specs, every)
+    cuts = [axes for axes, is_fixed in zip(cuts, fixed, strict=True) if not is_fixed]
     device = leaves[0].device if leaves else torch.get_default_device()
     norm, dtype = root(whole_squares(leaves, cuts, device)), wide(*{g.dtype for g in leaves})
     if max_norm is not None:
@@ -137,5 +140,7 @@ def _clipped(caller: str, grads: Tree, specs: Tree, max_norm: Scalar | None) -> 
         factors = {axes: vary([factor], axes)[0] for axes in dict.fromkeys(cuts)}
         pairs = zip(leaves, cuts, strict=True)
         clipped = [(g.to(dtype) * factors[axes].to(g.device)).to(g.dtype) for g, axes in pairs]
-        grads = tree.unflatten(structure, clipped)
+        rest = iter(clipped)
+        results = [g if is_fixed else next(rest) for g, is_fixed in zip(every, fixed, strict=True)]
+        grads = tree.unflatten(structure, results)
     return grads, norm.to(dtype).to(device)

@@ -15,6 +15,7 @@ from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.optim.rules import Option, Rule
 from puremoe.pure.tree import Structure, Tree
 
+FIXED = -1  # The part of a packed weight or an adapter's base, which no recipe trains.
 _BOUNDS = {"b1": 1, "b2": 1, "momentum": 1, "max_grad_norm": None}
 _BY_EXPERT = "lr", "weight_decay"
 
@@ -46,6 +47,9 @@ class Scheme(NamedTuple):
     name: str
     recipes: Sequence[Recipe | None]
     assign: Callable[[Tree, Structure], list[int]] | None = None  # Or all follow the first.
+
+    def recipe(self, part: int) -> Recipe | None:
+        return None if part == FIXED else self.recipes[part]
 
     def parts(self, params: Tree, structure: Structure) -> list[int]:
         return self.assign(params, structure) if self.assign else [0] * structure.num_leaves

@@ -12,6 +12,7 @@ from puremoe.pure.checks import dtensor_problem
 from puremoe.pure.optim.recipe import Recipe, Scheme, check_schedules
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import fixed_leaves
 
 SLOTS = ("mu", "nu", "residual")
 _NARROW = (torch.float16, torch.bfloat16)
@@ -38,7 +39,8 @@ class OptimizerState(NamedTuple):
 
 def init(scheme: Scheme, params: Tree) -> OptimizerState:
     caller, (leaves, structure) = f"{scheme.name}.init", tree.flatten(params)
-    recipes = [scheme.recipes[part] for part in scheme.parts(params, structure)]
+    parts = zip(scheme.parts(params, structure), fixed_leaves(params), strict=True)
+    recipes = [None if is_fixed else scheme.recipes[part] for part, is_fixed in parts]
     for i, (p, recipe) in enumerate(zip(leaves, recipes, strict=True)):
         if recipe is not None and (problem := float_problem(p)):
             raise TypeError(f"{caller}: {tree.paths(params, 'params')[i]} {problem}")

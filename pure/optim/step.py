@@ -17,7 +17,7 @@ from puremoe.pure.optim.donation import check_donation
 from puremoe.pure.optim.groups import Group, Leaves, check_leaf, group, line_up, survey
 from puremoe.pure.optim.jobs import Call, prepare, run
 from puremoe.pure.optim.norm import cuts_of
-from puremoe.pure.optim.recipe import Scheme, check_scalar
+from puremoe.pure.optim.recipe import FIXED, Scheme, check_scalar
 from puremoe.pure.optim.rules import Moments, Scalar
 from puremoe.pure.optim.state import OptimizerState
 from puremoe.pure.sharding.mesh import frames
@@ -99,7 +99,7 @@ def _take(call: Call, leaves: Leaves, donate: bool) -> tuple[Tree, OptimizerStat
             _overwrite(call, leaves, groups)
         else:  # A tracer or a tensor subclass has to see the writes, so they go through torch.
             results = _new_values(call, leaves, groups)
-            tree.map(lambda old, new: old.copy_(new), (params, state), results)
+            tree.map(lambda old, new: new is old or old.copy_(new), (params, state), results)
     return params, state
 
 
@@ -108,7 +108,8 @@ def _new_values(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, 
     columns = [list(column) for column in leaves.columns[1:]]
     stepped = {i for x in groups for i in x.positions}
     for i in [i for i in range(len(columns[0])) if i not in stepped]:
-        for column in [x for x in columns if x]:  # A later donation must not reach the old one.
+        # A later donation must not reach the old one. None ever writes to what is fixed.
+        for column in [x for x in columns if x and leaves.parts[i] != FIXED]:
             column[i] = tree.map(lambda x: x.clone(), column[i])
     for job in jobs:
         written = [new for new, old in zip(columns, job.group.columns[1:], strict=True) if old]

@@ -21,9 +21,11 @@ from puremoe.pure.optim import LossScale, OptimizerState
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.routers.routing import Routing
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import STAND_INS
 
 OURS: dict[str, Any] = {
-    cls.__name__: cls for cls in (LossScale, OptimizerState, Plan, Routing, RoutingStats)
+    cls.__name__: cls
+    for cls in (LossScale, OptimizerState, Plan, Routing, RoutingStats, *STAND_INS)
 }
 
 _KEYS = (type(None), bool, int, float, str)

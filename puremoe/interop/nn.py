@@ -26,6 +26,7 @@ from puremoe.pure.layer.statistics import demand, moved_bias
 from puremoe.pure.routers.routing import Router, Routing, checked, is_fused
 from puremoe.pure.routers.steered import Steered
 from puremoe.pure.sharding.mesh import Axis, frames
+from puremoe.pure.weights import fixed_leaves
 
 __all__ = ["MoE", "distribute", "mark_loss"]
 
@@ -86,6 +87,10 @@ class MoE(nn.Module):
 
     def _register(self, params: Params) -> None:
         leaves, structure = tree.flatten(params)
+        if any(fixed_leaves(params)):
+            raise _check.fail(
+                "packed and adapted weights are for moe; merge_lora or dequantize them"
+            )
         names = [".".join(map(str, path)) for path in structure.paths()]
         self._names = tree.unflatten(structure, names)
         tied: dict[Tensor, nn.Parameter] = {}

@@ -17,8 +17,6 @@ from tests.interop.blocks import (
     SMALL_SHARDS,
     assert_same,
     block_of,
-    edit_json,
-    edit_tensors,
     saved,
 )
 from tests.interop.models import DIM, FAMILIES, HOOKED, tiny_model, transformers
@@ -211,33 +209,6 @@ def test_dtypes_and_the_balancing_bias(tmp_path, device):
     save_block(tmp_path, 1, params, bias=bias)
     written, config = load_block(tmp_path, 1, device=device)
     assert_same((written, config.router.bias), (tree_map(torch.Tensor.float, params), bias))
-
-
-def test_mxfp4_is_read_but_not_written(tmp_path):
-    model = tiny_model("gpt_oss", hidden_size=32, intermediate_size=64)
-    model.save_pretrained(tmp_path)
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-
-    def quantise(tensors):
-        for name in "gate_up_proj", "down_proj":
-            weight, key = (
-                getattr(block_of(model).experts, name),
-                f"model.layers.1.mlp.experts.{name}",
-            )
-            codes = torch.randint(16, weight.mT.shape).unflatten(-1, (-1, 32))
-            scales = torch.randint(120, 128, codes.shape[:-1])
-            values = magnitudes[codes % 8] * (-1) ** (codes // 8) * 2.0 ** (scales[..., None] - 127)
-            weight.data = values.flatten(-2).mT
-            del tensors[key]
-            tensors[f"{key}_blocks"] = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
-            tensors[f"{key}_scales"] = scales.byte()
-
-    edit_tensors(tmp_path, quantise)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
-    params, _ = load_block(tmp_path, 1, dtype=torch.float32)
-    assert_same(params, load_block(model, 1)[0])
-    with pytest.raises(ValueError, match="quantised with mxfp4, which can be read but not written"):
-        save_block(tmp_path, 1, params)
 
 
 def test_a_module_keeps_the_balancing_bias_with_its_weights():

@@ -116,7 +116,7 @@ def indexed(files):
 FAULTS = {
     "model_type 'llama', has no layer with experts": configured(model_type="llama"),
     "model_type None": configured(model_type=None),
-    "quantised with fp8": configured(quantization_config={"quant_method": "fp8"}),
+    "quantised with gptq": configured(quantization_config={"quant_method": "gptq"}),
     "quantised with .*load_in_4bit": configured(quantization_config={"load_in_4bit": True}),
     "(?s)invalid: .*num_local_experts": configured(num_local_experts="four"),
     "not supported: .*k is 5, but there are 4 experts": configured(num_experts_per_tok=5),

@@ -39,6 +39,11 @@ def _(losses, state, norms, slope, **_):
     assert losses[-1] < 0.9 * losses[0] and state.count == len(norms) == 5
 
 
+@after("quantisation.md")
+def _(losses, merged, **_):
+    assert losses[-1] < 0.9 * losses[0] and merged["experts"]["up"].shape == (8, 64, 64)
+
+
 @after("modules.md")
 def _(losses, **_):
     assert losses[-1] < 0.9 * losses[0]

@@ -28,11 +28,13 @@ def register() -> None:
     or loading a model with that choice, or before ``model.set_experts_implementation("puremoe")``.
     """
     _require_transformers("register")
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from puremoe.interop.transformers.backend import run_experts
 
-    ExpertsInterface.register("puremoe", run_experts)
+    for interface in ExpertsInterface, FP8ExpertsInterface:
+        interface.register("puremoe", run_experts)
 
 
 def load_block(
@@ -43,6 +45,7 @@ def load_block(
     revision: str | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
+    packed: bool = False,
 ) -> tuple[Params, MoEConfig]:
     """Read one MoE block of Mixtral, Qwen, DeepSeek, GLM, GPT-OSS or most other families.
 
@@ -52,8 +55,9 @@ def load_block(
         layer: Its layer's number, from 0.
         decoder: For Switch, take the decoder's layer and not the encoder's.
         revision: A branch, tag or commit on the Hub.
-        dtype: By default, as stored.
+        dtype: By default, as stored; or bfloat16 for what is quantised.
         device: By default, the CPU for files and its own for a model.
+        packed: Keep the experts of a quantised model as they are stored, as ``quantize`` would.
 
     Returns:
         ``(params, config)``, with which ``moe`` computes what the block does in evaluation mode.
@@ -67,7 +71,7 @@ def load_block(
     if dtype is not None and dtype not in FLOATS:
         raise check.fail(f"dtype is {dtype!r}; use None or one of {FLOATS}")
     store = open_store(check, source, hub=True, revision=revision)
-    return Block(check, store, layer, decoder).load(dtype, device)
+    return Block(check, store, layer, decoder).load(dtype, device, packed)
 
 
 def save_block(
@@ -84,8 +88,8 @@ def save_block(
         target: A model, or a local folder as for ``load_block``. The files that hold the block are
             replaced once all their successors are written.
         layer: Its layer's number, from 0.
-        params: As ``load_block`` gave them. They are rounded to the dtypes that are stored. NaN is
-            refused.
+        params: As ``load_block`` gave them. They are rounded to the dtypes or the quantisation that
+            is stored, and packed weights are written exactly. NaN is refused.
         decoder: For Switch, take the decoder's layer and not the encoder's.
         bias: ``[E]``, a new balancing bias, if the block has one. By default the stored one stays.
     """

@@ -7,13 +7,17 @@ from torch import Tensor
 from transformers.integrations.moe import _default_apply_gate
 
 from puremoe.interop.transformers.activations import fused_name
+from puremoe.interop.transformers.schemes import Scheme
 from puremoe.kernels.precision import autocast, cast, wide
+from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Params
-from puremoe.pure.layer.experts import fused_experts
+from puremoe.pure.layer.experts import fused_experts, has_stand_in
+from puremoe.pure.layer.stand_ins import check_stand_in
 from puremoe.pure.ops.experts import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
+from puremoe.pure.weights import Packed
 
 _check = Checker('experts_implementation="puremoe"')
 
@@ -28,13 +32,14 @@ def run_experts(
     for name, routed in ("top_k_index", top_k_index), ("top_k_weights", top_k_weights):
         _check.same_device(name, routed, "hidden_states", hidden_states)
     params = _params(module, hidden_states)
-    count, dtype = params["up"].shape[0], params["up"].dtype
+    is_packed, count = has_stand_in(params), len(tree.leaves(params["up"])[0])
+    dtype = autocast(hidden_states).dtype if is_packed else params["up"].dtype
     x, weights = cast(hidden_states, dtype), cast(top_k_weights, wide(dtype))
 
     # Under expert parallelism, an id past the last marks a choice that another rank serves.
     chosen = cast(top_k_index, torch.int64)
     plan = Plan(*sort_p(chosen, chosen < count, count, chosen.numel()))
-    if activation := _fused_activation(module):
+    if not is_packed and (activation := _fused_activation(module)):
         y = fused_experts(params, x, plan, weights, activation)
     else:
         y = _unfused_experts(module, params, x, plan, weights, chosen)
@@ -51,6 +56,8 @@ def _params(module: Any, x: Tensor) -> Params:
         return value.mT if transposed else value
 
     first = "gate_up_proj" if module.has_gate else "up_proj"
+    if hasattr(module, "down_proj_scale_inv"):
+        return _in_fp8(module, first, x)
     up = autocast(take(first, ("E", "H", x.shape[1]), transposed=module.is_transposed))
     count, width, dim = up.shape
     hidden = width // 2 if module.has_gate else width
@@ -62,6 +69,22 @@ def _params(module: Any, x: Tensor) -> Params:
         params["up_bias"] = take(f"{first}_bias", (count, width))
         params["down_bias"] = take("down_proj_bias", (count, dim))
     return {name: cast(value, up.dtype) for name, value in params.items()}
+
+
+def _in_fp8(module: Any, first: str, x: Tensor) -> Params:
+    rows, columns = module.block_size or (0, 0)
+    count, dim, hidden = module.down_proj.shape
+    if module.has_gate and (not rows or hidden % rows):
+        raise _check.fail("in fp8, the gate and up halves must each be whole blocks")
+
+    def packed(name: str, *shape: int) -> Packed:
+        stored = [getattr(module, name + ending).detach() for ending in ("", "_scale_inv")]
+        weight = Scheme("fp8", (), (rows, columns)).read(_check, name, stored)
+        check_stand_in(_check, name, weight, (count, *shape), x)
+        return weight
+
+    up = packed(first, hidden * (2 if module.has_gate else 1), x.shape[1])
+    return {"up": up, "down": packed("down_proj", dim, hidden)}
 
 
 def _fused_activation(module: Any) -> str | None:
@@ -94,7 +117,7 @@ def _unfused_experts(
         hidden = module.act_fn(pre[:, 0::2]) * pre[:, 1::2]
     else:
         hidden = module._apply_gate(pre)
-    count, _, width = params["down"].shape
+    count, width = len(offsets) - 1, pre.shape[1] // (2 if module.has_gate else 1)
     _check.floating("the activation's output", hidden, (pre.shape[0], width))
     rows = affine(cast(hidden, x.dtype), params["down"], params.get("down_bias"), offsets)
     if _has_norm(module):

@@ -1,12 +1,12 @@
 """One MoE block of a model or a folder: its config, and reading and writing its tensors."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from puremoe.interop.transformers.conversion import Conversion
 from puremoe.interop.transformers.families import FAMILIES, known_blocks
@@ -14,15 +14,16 @@ from puremoe.interop.transformers.layouts import STEERING, Piece, piece_for
 from puremoe.interop.transformers.parts import Parts, plain, stranger_in
 from puremoe.interop.transformers.skeleton import INVALID
 from puremoe.interop.transformers.stores import Store
+from puremoe.interop.transformers.weights import Stored, Weights
 from puremoe.kernels.precision import wide
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.keys import Device
 from puremoe.pure.layer.config import MoEConfig, Params, Shapes, expert_shapes, shared_shapes
+from puremoe.pure.layer.stand_ins import shape_of
 from puremoe.pure.routers.gates import LinearGate
 from puremoe.pure.routers.steered import Steered
-
-_MXFP4_PARTS = "_blocks", "_scales"
+from puremoe.pure.weights import Adapted, Packed, is_stand_in
 
 
 class Block:
@@ -40,12 +41,22 @@ class Block:
         except INVALID as error:
             raise check.fail(f"layer {layer} of {store.label} is not supported: {error}") from error
         self.shapes = _shapes(self.config, self.pieces)
-        self.conversion = Conversion(check, store, self.parts, self.state)
+        self.weights = Weights(check, store)
+        self.conversion = Conversion(check, store, self.weights.names, self.parts, self.state)
 
-    def load(self, dtype: torch.dtype | None, device: Device) -> tuple[Params, MoEConfig]:
-        state = self.conversion.to_memory(self._read())
+    def load(
+        self, dtype: torch.dtype | None, device: Device, packed: bool = False
+    ) -> tuple[Params, MoEConfig]:
+        stored = self._read()
+        kept = {leaf: self._gathered(leaf, stored, device) for leaf in ("up", "down") if packed}
+        unpacked = {
+            key: self.weights.plain(x, dtype or torch.bfloat16) for key, x in stored.items()
+        }
+        state = self.conversion.to_memory(unpacked)
 
-        def allocate(group: str, leaf: str, shape: tuple[int, ...]) -> Tensor:
+        def allocate(group: str, leaf: str, shape: tuple[int, ...]) -> Any:
+            if group == "experts" and leaf in kept:
+                return kept[leaf]
             parts = [state[name] for name, at in self.pieces.items() if at[:2] == (group, leaf)]
             kind = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
             if group == STEERING:  # Rounding it would change the choices.
@@ -56,7 +67,7 @@ class Block:
             group: {leaf: allocate(group, leaf, shape) for leaf, shape in shapes.items()}
             for group, shapes in self.shapes.items()
         }
-        for name, piece in self.pieces.items():
+        for name, piece in self._pieces_but(kept).items():
             piece.put(params, state[name])
             if dtype:
                 self._check_range(self.parts.prefix + name, state[name], piece.take(params))
@@ -66,28 +77,71 @@ class Block:
         return params, self.config
 
     def save(self, params: Params, bias: Tensor | None) -> None:
-        if self.store.is_packed:
-            raise self.check.fail(
-                f"{self.store.label} is quantised with mxfp4, which can be read but "
-                "not written; save a dequantised copy of the model, and write to that"
-            )
         # Only their outlines, since Windows cannot replace a file while its tensors are alive.
-        stored = {key: x.to("meta") for key, x in self._read().items()}
+        stored = tree.map(lambda x: x.to("meta"), self._read())
+        outlines = {key: self.weights.outline(x) for key, x in stored.items()}
         self._check_params(params, bias)
         given = tree.map(Tensor.detach, {**params, STEERING: {"bias": bias}})
+        packed = {leaf: x for leaf, x in given["experts"].items() if is_stand_in(x)}
         state = {
             name: piece.take(given)
-            for name, piece in self.pieces.items()
+            for name, piece in self._pieces_but(packed).items()
             if bias is not None or piece.group != STEERING
         }
-        changed = {}
-        for key, exact in self.conversion.to_stored(state, stored).items():
+        changed: dict[str, Stored] = {}
+        for key, exact in self.conversion.to_stored(state, outlines).items():
             name = self.conversion.names[key]
             if exact.isnan().any():
                 raise self.check.fail(f"{name} would be overwritten with NaN")
-            changed[name] = exact.to(stored[key].dtype)
-            self._check_range(name, exact, changed[name])
-        self.store.write(changed)
+            changed[name] = rounded = (
+                exact if is_stand_in(stored[key]) else exact.to(stored[key].dtype)
+            )
+            self._check_range(name, exact, rounded)
+        for leaf, whole in packed.items():
+            for key, rows in self._rows(leaf, stored).items():
+                own = [x.flatten(0, 1)[rows.to(x.device)].cpu() for x in whole]
+                changed[self.conversion.names[key]] = type(whole)(*own)
+        self.weights.write(changed)
+
+    def _pieces_but(self, experts: Collection[str]) -> dict[str, Piece]:
+        pieces = self.pieces.items()
+        return {name: x for name, x in pieces if x.group != "experts" or x.leaf not in experts}
+
+    def _rows(self, leaf: str, stored: dict[str, Any]) -> dict[str, Tensor]:
+        """For each stored part of a packed expert weight, its rows' numbers in ours.
+
+        They come from converting a weight that has only one column, which holds those numbers.
+        """
+        count, height, _ = self.shapes["experts"][leaf]
+        numbers = {"experts": {leaf: torch.arange(count * height, device="cpu").view(count, -1, 1)}}
+        state = {
+            name: x.take(numbers) for name, x in self.pieces.items() if x[:2] == ("experts", leaf)
+        }
+        like = {key: self.weights.outline(x)[..., :1] for key, x in stored.items()}
+        found = {
+            key: self.weights.turned(x) for key, x in self.conversion.to_stored(state, like).items()
+        }
+        for key, rows in found.items():
+            if not is_stand_in(stored[key]) or rows.shape != (*stored[key][0].shape[:-1], 1):
+                raise self.check.fail(
+                    f"{self.conversion.names[key]} in {self.store.label} is not packed by rows, so "
+                    "it can only be read and written as a plain tensor"
+                )
+        return {key: rows[..., 0] for key, rows in found.items()}
+
+    def _gathered(self, leaf: str, stored: dict[str, Any], device: Device) -> Packed:
+        """An expert weight from its packed parts, which are taken out of ``stored``."""
+        parts = [(rows, stored.pop(key)) for key, rows in self._rows(leaf, stored).items()]
+        first, stack = parts[0][1], self.shapes["experts"][leaf][:2]
+        kinds = [reduce(torch.promote_types, [part[i].dtype for _, part in parts]) for i in (0, 1)]
+        whole = [
+            x.new_empty((*stack, x.shape[-1]), dtype=kind)
+            for x, kind in zip(first, kinds, strict=True)
+        ]
+        for rows, part in parts:
+            for x, own in zip(whole, part, strict=True):
+                x.flatten(0, 1)[rows] = own.to(x.dtype)
+        return type(first)(*[x.to(device) for x in whole])
 
     def _find(self, layer: int, decoder: bool) -> Parts:
         label, other = self.store.label, "encoder.block." if decoder else "decoder.block."
@@ -106,21 +160,20 @@ class Block:
             )
         return found[0]
 
-    def _read(self) -> dict[str, Tensor]:
+    def _read(self) -> dict[str, Any]:
         """The stored tensors by their keys, once they are just those that the block calls for."""
         names, label = self.conversion.names, self.store.label
-        tensors = self.store.read(names.values())
+        tensors = self.weights.read(names.values())
         stored = {key: tensors[name] for key, name in names.items()}
-        if self.store.is_packed:
-            self._unpack(stored)
+        outlines = {key: self.weights.outline(x) for key, x in stored.items()}
         blanks = {
             group: {leaf: torch.empty(shape, device="meta") for leaf, shape in shapes.items()}
             for group, shapes in self.shapes.items()
         }
         state = {name: x.to("meta") for name, x in self.state.items()}
         state |= {name: piece.take(blanks) for name, piece in self.pieces.items()}
-        expected = self.conversion.to_stored(state, stored)
-        for key, value in stored.items():
+        expected = self.conversion.to_stored(state, outlines)
+        for key, value in outlines.items():
             if key not in expected:
                 raise self.check.fail(
                     f"{label} has {names[key]}, which its config does not call for and which would "
@@ -135,15 +188,6 @@ class Block:
                 )
         return stored
 
-    def _unpack(self, stored: dict[str, Tensor]) -> None:
-        """Replace each pair of MXFP4 codes and scales by its values, in bfloat16."""
-        for name in (self.parts.prefix + name for name in self.pieces):
-            if all(name + part in stored for part in _MXFP4_PARTS):
-                codes, scales = (stored.pop(name + part) for part in _MXFP4_PARTS)
-                self.check.integer(f"{name}_blocks", codes, ("E", "out", "blocks", "bytes"))
-                self.check.integer(f"{name}_scales", scales, codes.shape[:-1])
-                stored[name] = convert_moe_packed_tensors(codes, scales)
-
     def _check_range(self, name: str, exact: Tensor, rounded: Tensor) -> None:
         if not rounded.is_meta and int(rounded.isinf().sum()) > int(exact.isinf().sum()):
             raise self.check.fail(f"{name} would overflow as {rounded.dtype}")
@@ -154,7 +198,12 @@ class Block:
         for group in groups:
             self.check.entries(f'params["{group}"]', params[group], self.shapes[group])
             for leaf, shape in self.shapes[group].items():
-                self.check.floating(f'params["{group}"]["{leaf}"]', params[group][leaf], shape)
+                name, x = f'params["{group}"]["{leaf}"]', params[group][leaf]
+                if isinstance(x, Adapted):
+                    raise self.check.fail(f"{name} has an adapter; pass merge_lora(params)")
+                if group == "experts" and is_stand_in(x):
+                    x = torch.empty(shape_of(self.check, name, x), device="meta")
+                self.check.floating(name, x, shape)
         if bias is not None:
             if STEERING not in self.shapes:
                 raise self.check.fail(f"{self.store.label} has no place for a balancing bias")

@@ -21,14 +21,21 @@ class Conversion:
         names: The block's stored tensors, by their keys.
     """
 
-    def __init__(self, check: Checker, store: Store, parts: Parts, state: Iterable[str]) -> None:
+    def __init__(
+        self,
+        check: Checker,
+        store: Store,
+        stored: Iterable[str],
+        parts: Parts,
+        state: Iterable[str],
+    ) -> None:
         self._model, self._prefix = store.model, parts.prefix
         self._in_memory = {parts.prefix + name for name in state}
         self._renamings = [t for t in store.transforms if isinstance(t, WeightRenaming)]
         self._converters = [t for t in store.transforms if isinstance(t, WeightConverter)]
         self._converted: dict[str, tuple[WeightConverter, list[str]]] = {}
         self.names: dict[str, str] = {}
-        in_layer = (name for name in store.names if f".{parts.layer}." in name)
+        in_layer = (name for name in stored if f".{parts.layer}." in name)
         for name in sorted(in_layer, key=dot_natural_key):
             if (key := self._enter(name)) and self.names.setdefault(key, name) != name:
                 raise check.fail(f"{store.label} has both {self.names[key]} and {name}")
@@ -37,7 +44,8 @@ class Conversion:
         """The block's ``state_dict``."""
         state = {name: stored[name] for name in self._in_memory & stored.keys()}
         for converter, keys in self._converted.values():
-            state |= self._run(converter, {key: stored[key] for key in keys})
+            if any(key in stored for key in keys):
+                state |= self._run(converter, {key: stored[key] for key in keys})
         return {name.removeprefix(self._prefix): value for name, value in state.items()}
 
     def to_stored(

@@ -17,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from puremoe.checkpoint import disk
 from puremoe.checkpoint.documents import MIB, read_json
 from puremoe.interop.transformers.parts import plain
+from puremoe.interop.transformers.schemes import Scheme, scheme_of
 from puremoe.interop.transformers.skeleton import skeleton_of_files
 from puremoe.pure.checks import Checker
 
@@ -30,7 +31,7 @@ class Store(Protocol):
     label: str
     model: Any  # With the block's modules, though perhaps without their weights.
     transforms: list[Any]  # From the stored tensors to the model's.
-    is_packed: bool  # The experts are in MXFP4.
+    scheme: Scheme | None
 
     @property
     def names(self) -> Collection[str]: ...
@@ -61,7 +62,7 @@ class Model:
     def __init__(self, check: Checker, model: Any) -> None:
         self.check, self.label, self.model = check, f"this {type(model).__name__}", model
         self.transforms: list[Any] = []
-        self.is_packed = False
+        self.scheme: Scheme | None = None
         self.names = self._tensors = {plain(name): x for name, x in model.state_dict().items()}
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -81,7 +82,7 @@ class Files:
     def __init__(self, check: Checker, label: str, locate: Callable[[str], Path | None]) -> None:
         self.check, self.label, self._locate = check, label, locate
         self.settings = read_json(check, self._require(_CONFIG), _LARGEST_CONFIG)
-        self.is_packed = self._is_packed()
+        self.scheme = scheme_of(check, label, self.settings)
         self.model = skeleton_of_files(check, label, self.settings, lambda: len(self.names))
         self.transforms = get_model_conversion_mapping(self.model)
 
@@ -140,16 +141,6 @@ class Files:
                 disk.replace(arriving / path.name, path)
             disk.flush_folder(folder)
             arriving.rmdir()
-
-    def _is_packed(self) -> bool:
-        scheme = self.settings.get("quantization_config")
-        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-        if method and method != "mxfp4":
-            raise self.check.fail(
-                f"{self.label} is quantised with {method}, which is not supported; "
-                "use a dequantised copy of the model"
-            )
-        return bool(method)
 
     def _read(self, files: dict[Path, list[str]]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
