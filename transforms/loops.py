@@ -5,7 +5,7 @@ that is within the j-th run holds only the j carries before it, so earlier runs 
 ``keep`` carries and ``depth`` levels, that reaches ``comb(keep + depth - 1, depth)`` steps.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import count
 from math import comb
 from typing import Any
@@ -19,7 +19,7 @@ from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import batch_size, check_callable
 from puremoe.transforms.fence import is_trained
 from puremoe.transforms.hoisting import Hoisted
-from puremoe.transforms.recompute import Checks, may_recompute, recomputed, remat
+from puremoe.transforms.recompute import may_recompute, recomputed, remat
 
 _check = Checker("scan")
 
@@ -77,26 +77,20 @@ def _with_checkpoints(f: Step, init: Tree, xs: Tree, length: int, keep: int | No
     if not _is_recorded((hoisted.tensors, init, xs)):
         return _loop(f, init, xs, length)
 
-    def run(carry: Tree, xs: Tree, closed: list[Tensor], length: int, keep: int) -> Any:
-        if length > 1 and _is_recorded((carry, xs, closed)):
-            return in_runs(carry, xs, closed, [*_runs(length, keep)], ())
-        with hoisted.reading("scan", closed) as g:
-            return _loop(g, carry, xs, length)
-
-    def in_runs(
-        carry: Tree, xs: Tree, closed: list[Tensor], runs: Sequence[Any], checked: Sequence[int]
-    ) -> Any:
-        outputs = []
-        for i, piece in enumerate(_split(xs, [size for size, _ in runs])):
-            checks = Checks.ALL if i in checked else Checks.RESULTS
-            carry, ys = recomputed("scan", run, (carry, piece, closed, *runs[i]), {}, checks)
+    def in_runs(carry: Tree, xs: Tree, closed: list[Tensor], length: int, keep: int) -> Any:
+        runs, outputs = [*_runs(length, keep)], []
+        for piece, (size, own) in zip(_split(xs, [size for size, _ in runs]), runs, strict=True):
+            args = carry, piece, closed, size, own
+            carry, ys = recomputed("scan", in_runs if size > 1 else one, args, {}, True)
             outputs.append(ys)
         return carry, _joined(torch.cat, outputs)
 
-    # Looking for impurity takes a record of the step, so only the first and the last have one.
-    keep = keep or next(keep for keep in count(2) if comb(keep + 1, 2) >= length - 2)
-    runs = [(1, 1), *_runs(length - 2, keep), (1, 1)][:length]
-    return in_runs(init, xs, hoisted.tensors, runs, (0, len(runs) - 1))
+    def one(carry: Tree, xs: Tree, closed: list[Tensor], *_: int) -> Any:
+        with hoisted.reading("scan", closed) as g:
+            return _loop(g, carry, xs, 1)
+
+    keep = keep or next(keep for keep in count(2) if comb(keep + 1, 2) >= length)
+    return in_runs(init, xs, hoisted.tensors, length, keep)
 
 
 def _runs(length: int, keep: int) -> Iterator[tuple[int, int]]:

@@ -13,6 +13,7 @@ from puremoe.pure.assertion import gradient_provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
+from puremoe.pure.weights import fixed_leaves
 from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable
 
 _check = Checker("accumulate")
@@ -139,8 +140,11 @@ class _Mean:
             self.structure = structure
         elif structure != self.structure:
             raise _check.fail(f"one slice gave {self.structure}, and another {structure}")
-        for i, x in enumerate(leaves):
+        for i, (x, is_fixed) in enumerate(zip(leaves, fixed_leaves(result), strict=True)):
             self._check_leaf(result, i, x, is_first)
+            if is_fixed:  # Its gradient is zeros that take no memory.
+                self.sums[i : i + 1], self.dtypes[i : i + 1] = [x], [x.dtype]
+                continue
             wide = torch.promote_types(x.dtype, torch.float32)
             if isinstance(share, Tensor) and frames() and _may_get_gradient(x):
                 x = gradient_provided(x, (share != 0) | x.isfinite().all(), _UNDEFINED)

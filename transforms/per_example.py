@@ -16,7 +16,7 @@ from puremoe.pure.optim.recipe import check_scalar
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
-from puremoe.transforms.arguments import batch_size, check_callable, take_tensors
+from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable, take_tensors
 from puremoe.transforms.gradients import (
     check_differentiable,
     scalar_of,
@@ -104,7 +104,8 @@ def clipped_grad_sum(
     sums, structure = tree.flatten(gradient(params, scales, batch)[1], is_leaf=_is_frozen)
     any_sound = is_sound.any()
     for i, g in enumerate(sums):  # One at a time, so that there is no second copy of all.
-        sums[i] = g if _is_frozen(g) else g.where(any_sound.to(g.device), g.new_zeros(()))
+        if is_differentiable(g) and not _is_frozen(g):
+            sums[i] = g.where(any_sound.to(g.device), g.new_zeros(()))
     return tree.unflatten(structure, sums), *others
 
 

@@ -7,7 +7,6 @@ meshes, autocast state and ``vmap`` with it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -34,14 +33,6 @@ from puremoe.transforms.witness import Witness
 Flat = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-class Checks(Enum):
-    """What shows that a function may be run again, beside a look at its closure."""
-
-    ALL = auto()  # Its first run is recorded, which also shows what it stores and reads.
-    RESULTS = auto()
-    NONE = auto()
-
-
 def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
     """Save memory: keep only the arguments of ``f``, and run it again in the backward pass.
 
@@ -62,7 +53,7 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     def rematerialised(*args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
-            return recomputed("remat", f, args, kwargs, Checks.ALL)
+            return recomputed("remat", f, args, kwargs, True)
         if internals.transforms_active():
             return f(*args, **kwargs)
         # The compiler takes this as an order to recompute.
@@ -82,9 +73,9 @@ def may_recompute() -> bool:
 
 @internals.untraced
 def recomputed(
-    who: str, f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], checks: Checks
+    who: str, f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], records: bool
 ) -> Tree:
-    """Call ``f`` under ``remat``."""
+    """Call ``f`` under ``remat``. The checks that need a record of its run may be left out."""
     if not may_recompute():
         return f(*args, **kwargs)
     # Simulated ranks are told apart by mapped tensors, which makes those arguments too.
@@ -92,11 +83,11 @@ def recomputed(
     if not any(map(is_trained, tensors)):
         return f(*args, **kwargs)
     # The mesh tracks f when it is run below, and must not take the whole call for one operation.
-    return tracking.untracked(_recorded, who, f, tensors, template, checks)
+    return tracking.untracked(_recorded, who, f, tensors, template, records)
 
 
 def _recorded(
-    who: str, f: Callable[..., Tree], tensors: list[Tensor], template: Template, checks: Checks
+    who: str, f: Callable[..., Tree], tensors: list[Tensor], template: Template, records: bool
 ) -> Tree:
     autocast = ambient.autocast_state({x.device for x in tensors})
     results: list[Template] = []
@@ -113,8 +104,7 @@ def _recorded(
         return outputs
 
     dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
-    records = checks is Checks.ALL
-    witness = None if checks is Checks.NONE else Witness(who, dtypes, records=records)
+    witness = Witness(who, dtypes) if records else None
     guards = _Guards(who, Fence(who, tensors, records=records), witness)
     outputs = internals.apply(_Recompute, guards, flat, *tensors)
     result = results[0].fill(outputs)
@@ -188,7 +178,7 @@ class _Recompute(torch.autograd.Function):
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.
         args = ctx.saved_tensors, [cotangents[i] for i in used]
-        found = recomputed(ctx.who, gradients, args, {}, Checks.NONE)
+        found = recomputed(ctx.who, gradients, args, {}, False)
         grads = dict(zip(wanted, found, strict=True))
         for i, tally in tallies.items():
             tally.total = grads.pop(i)

@@ -33,8 +33,8 @@ Constants = tuple[dict[Any, float], dict[Any, Tensor]]
 class Witness:
     """Remembers a first run. ``dtypes`` are those that the function may compute in."""
 
-    def __init__(self, who: str, dtypes: Iterable[Any], *, records: bool) -> None:
-        self.message, self.records = f"{who}: {_DIFFERS}", records
+    def __init__(self, who: str, dtypes: Iterable[Any]) -> None:
+        self.message = f"{who}: {_DIFFERS}"
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
         self.constants: dict[tuple[str, ...], Constants] = {}  # By a level's operations.
@@ -58,8 +58,7 @@ class Witness:
         self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
     ) -> None:
         """Raise unless a later run's ``used`` results, and its record, are as they were."""
-        reaches_others = self.records and self.reached & {*wanted} != record.reached
-        if len(outputs) != len(self.results) or reaches_others:
+        if len(outputs) != len(self.results) or self.reached & {*wanted} != record.reached:
             raise ValueError(self.message)
         with internals.outside_transforms():
             for i in used:

@@ -59,7 +59,7 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False, batch=(
     a = Experts(x, weights, up, biases[0], down, biases[1], *plan, activation, True)
     y, pre = experts.forward(a)
     experts.backward(Backward(a, y, pre, len(batch), [True, True, True, biased, True, biased]))
-    experts.backward(Backward(a, y, pre, len(batch), [True, True, SQUARES, False, SQUARES, False]))
+    return Backward(a, y, pre, len(batch), [False, False, SQUARES, False, SQUARES, False])
 
 
 def permutations(dtype, width):
@@ -82,12 +82,14 @@ if __name__ == "__main__":
     for tokens in 1, 17, 100_000:
         layer(torch.bfloat16, tokens, 256, 256)
         layer(torch.float32, tokens, 256, 256, "relu2")
-    layer(torch.bfloat16, 16, 256, 256, batch=(3,))
+    merged = layer(torch.bfloat16, 16, 256, 256, batch=(3,))
     assert (binaries._compile.cache_info().misses, len(VARIANTS)) == before, "it compiled again"
-    layer(torch.bfloat16, 4096, 260, 4100)
+    for norms in merged, layer(torch.float32, 4096, 256, 256, "relu2"):
+        experts.backward(norms)
+    experts.backward(layer(torch.bfloat16, 4096, 260, 4100))
     layer(torch.float16, 4096, 264, 4104, "gelu", biased=True)
     layer(torch.float16, 16, 7, 5, "gelu", biased=True)
-    layer(torch.float64, 16, 32, 32, "reglu")
+    experts.backward(layer(torch.float64, 16, 32, 32, "reglu"))
     for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
         permutations(dtype, 7)
         permutations(dtype, 32)

@@ -179,7 +179,7 @@ def test_what_would_give_a_wrong_gradient_is_refused():
         return pm.scan(lambda carry, _: (f(carry).sin(), None), w, length=6)[0].sum()
 
     with pytest.raises(ValueError, match=r"scan: a gradient has reached a tensor that .* stored"):
-        (run(lambda c: stored.append(2 * c) or c) + stored[-1].sum()).backward()
+        (run(lambda c: stored.append(2 * c) or c) + stored[2].sum()).backward()
     with pytest.raises(ValueError, match="scan: the function changes a list"):
         run(lambda c, terms=[w]: terms.append(c) or c)
     with pytest.raises(ValueError, match=r"scan: .* global generator"):

@@ -137,8 +137,9 @@ def test_nothing_as_large_as_a_weight_is_made_or_kept(format):
     loss = matrix.scalar(lambda params, x: pm.moe(params, x, CONFIG)[0])
     with Largest() as seen:
         _, grads = vmap(pm.value_and_grad(loss), (None, 0))(params, x)
-        norms = pm.per_example_grad_norms(loss, params, x)
+        total, norms = pm.clipped_grad_sum(loss, params, x, max_norm=1.0, chunk_size=2)
     assert 0 < seen.most < 4 * 32 * 32
+    assert not any(any(g.stride()) for g in tree_leaves(total["experts"]["up"].base))
     close(norms, vmap(pm.global_norm)(grads))
 
 
