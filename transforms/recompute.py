@@ -104,7 +104,7 @@ def _recorded(
         return outputs
 
     dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
-    witness = Witness(who, dtypes) if records else None
+    witness = Witness(who, dtypes, any(map(internals.is_mapped, tensors))) if records else None
     guards = _Guards(who, Fence(who, tensors, records=records), witness)
     outputs = internals.apply(_Recompute, guards, flat, *tensors)
     result = results[0].fill(outputs)

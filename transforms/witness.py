@@ -5,6 +5,7 @@ weight that is zero changes no result, and does change the gradient.
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import ref
@@ -26,6 +27,11 @@ _DIFFERS = (
 # How far rounding may move a result, relative and in norm, with room for long sums.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
+# Axes and sizes. Under vmap one run may record them with the batch axis, and another without.
+_LAYOUT = re.compile(
+    r"_saved_(.*dim\d?|dimension|axis|.*_sym_.*|.*stride0|storage_offset|groups?|[NCHW]|HxW)"
+)
+
 # Numbers, and tensors, by their node and name.
 Constants = tuple[dict[Any, float], dict[Any, Tensor]]
 
@@ -33,8 +39,8 @@ Constants = tuple[dict[Any, float], dict[Any, Tensor]]
 class Witness:
     """Remembers a first run. ``dtypes`` are those that the function may compute in."""
 
-    def __init__(self, who: str, dtypes: Iterable[Any]) -> None:
-        self.message = f"{who}: {_DIFFERS}"
+    def __init__(self, who: str, dtypes: Iterable[Any], is_mapped: bool) -> None:
+        self.message, self.is_mapped = f"{who}: {_DIFFERS}", is_mapped
         self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
         self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
         self.constants: dict[tuple[str, ...], Constants] = {}  # By a level's operations.
@@ -70,7 +76,8 @@ class Witness:
     def _compare_constants(self, before: Constants, now: Constants) -> None:
         for place, number in before[0].items() if before[0] != now[0] else ():
             is_near = math.isclose(number, now[0].get(place, number), rel_tol=self.tolerance)
-            if not (is_near or math.isnan(number)):
+            may_differ = self.is_mapped and _LAYOUT.fullmatch(str(place[1]))
+            if not (is_near or may_differ or math.isnan(number)):
                 raise ValueError(self.message)
         for place, old in before[1].items():
             if internals.versions([old]) != self.versions[id(old)]:

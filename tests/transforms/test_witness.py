@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.func import grad, jacrev, vmap
+from torch.nn import functional as F
 
 import puremoe as pm
 from puremoe.kernels import backend
@@ -79,6 +80,45 @@ def test_runs_that_differ_by_rounding_pass(dtype, device):
     y = pm.remat(lambda x: x[next(orders)].view(4, 16, -1).sum(1).sum(0))(x)
     y.backward(torch.ones_like(y))
     assert (x.grad == 1).all()
+
+
+ALONG_AXES = {
+    "cat": lambda x: torch.cat([x, x]),
+    "softmax": lambda x: x.softmax(0),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "cumsum": lambda x: x.cumsum(0),
+    "select": lambda x: x[1],
+    "slice": lambda x: x[1:, ::2],
+    "sort": lambda x: x.sort(0)[0],
+    "topk": lambda x: x.topk(2)[0],
+    "mean": lambda x: x.mean(1),
+    "var": lambda x: x.var(1),
+    "norm": lambda x: x.norm(dim=1),
+    "transpose": lambda x: x.transpose(0, 1),
+    "diagonal": lambda x: x.diagonal(1),
+    "split": lambda x: x.split(2)[1],
+    "unbind": lambda x: x.unbind()[1],
+    "unsqueeze": lambda x: x.unsqueeze(1),
+    "gather": lambda x: x.gather(0, x.argsort(0)),
+    "embedding": lambda x: F.embedding(torch.tensor([1, 2, 1]), x[0], padding_idx=2),
+    "conv": lambda x: F.conv1d(x, x[..., :2]),
+    "group_norm": lambda x: F.group_norm(x, 2),
+    "layer_norm": lambda x: F.layer_norm(x, (6,)),
+    "glu": lambda x: F.glu(x, 1),
+    "bmm": lambda x: x.mT @ x,
+    "baddbmm": lambda x: torch.baddbmm(x[..., :4], x, x.mT),
+    "cross_entropy": lambda x: F.cross_entropy(x[0], torch.tensor([0, 1, 2, 3])),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_AXES)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_batch_axis_is_no_change(name, axis):
+    def gradients(f):
+        return vmap(grad(lambda x: f(x).sin().sum()), axis)(x.movedim(0, axis))
+
+    f, x = ALONG_AXES[name], torch.randn(5, 3, 4, 6, dtype=torch.float64)
+    torch.testing.assert_close(gradients(pm.remat(f)), gradients(f))
 
 
 def test_a_result_of_another_shape_is_refused():
