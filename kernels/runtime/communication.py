@@ -95,9 +95,10 @@ class Channel:
             self._call(dist.all_reduce, _numbers(total))
         return total.to(x.dtype)
 
-    def gather(self, x: Tensor, label: str) -> Tensor:
-        rows = self._carried("gather", label, x)
-        return self._gather(x, self._call) if rows is None else rows
+    def gather(self, x: Tensor, label: str, waits: Waits = None) -> Tensor:
+        if (rows := self._carried("gather", label, x)) is not None:
+            return rows
+        return self._gather(x, partial(self._call, waits=waits if self.in_order else None))
 
     def scatter(self, x: Tensor, label: str) -> Tensor:
         self._agree("scatter", label, x, x.shape)

@@ -20,7 +20,7 @@ from puremoe.pure.optim.whole import on_whole_values
 from puremoe.pure.sharding.collectives import psum, psum_scatter, shard, unshard
 from puremoe.pure.sharding.mesh import Axis, Mesh, axis_names
 from puremoe.pure.sharding.process import ProcessMesh
-from puremoe.pure.sharding.specs import P, check_spec, leaf_names, leaf_specs
+from puremoe.pure.sharding.specs import P, check_spec, finer, leaf_names, leaf_specs
 from puremoe.pure.tree import Tree
 
 _WHO = "shard_optimizer"
@@ -129,15 +129,15 @@ def shard_optimizer(
     leaves, structure = tree.flatten(params)
     own, names = leaf_specs(_WHO, specs, params, "params"), leaf_names(params, "params")
     cuts = [_cut(*row, mesh, axes) for row in zip(names, leaves, own, strict=True)]
-    finer = tree.unflatten(structure, map(_finer, own, cuts))
+    fine = tree.unflatten(structure, map(_finer, own, cuts))
     # Stand-ins show which parts the state has, and check the dtypes, without its memory.
     if _takes_shards(optimizer):
         empty = tree.map(lambda p: p.new_empty([0] * p.ndim), params)
-        layout = _specs_for(optimizer, empty, finer)
+        layout = _specs_for(optimizer, empty, fine)
     else:
         whole = [_whole_stand_in(p, spec, mesh) for p, spec in zip(leaves, own, strict=True)]
-        layout = _specs_for(optimizer, tree.unflatten(structure, whole), finer)
-        optimizer = on_whole_values(optimizer, finer, layout)
+        layout = _specs_for(optimizer, tree.unflatten(structure, whole), fine)
+        optimizer = on_whole_values(optimizer, fine, layout)
 
     def move(f: Callable[[list[Tensor], str, int | None], Any], values: Tree, order: Any) -> Tree:
         """Apply a collective along each axis in turn, to all the leaves that are cut alike."""
@@ -185,7 +185,7 @@ def shard_optimizer(
             check = partial(check_donation, _WHO, whole, has_memory=have_memory(whole))
             apart = tracking.untracked(check)
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)
-        shards, new_state = optimizer.step(shards, grads, state, specs=finer, **options)
+        shards, new_state = optimizer.step(shards, grads, state, specs=fine, **options)
         new_params = move(join, shards, reversed)
         if new_state is not state:
             return new_params, new_state
@@ -231,8 +231,4 @@ def _cut(name: str, x: Tensor, spec: P, mesh: Mesh, axes: tuple[str, ...]) -> _C
 
 
 def _finer(spec: P, cut: _Cut) -> P:
-    if cut.dim is None:
-        return spec
-    dims = [*spec.dims, *[()] * (cut.dim + 1 - len(spec.dims))]
-    dims[cut.dim] += cut.axes
-    return P(*dims, parts=spec.parts)
+    return spec if cut.dim is None else finer(spec, cut.dim, cut.axes)

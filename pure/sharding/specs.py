@@ -57,6 +57,13 @@ class P:
         return f"P({', '.join(words)})".replace("'", '"')
 
 
+def finer(spec: P, dim: int, axes: tuple[str, ...]) -> P:
+    """``spec``, with each piece of ``dim`` cut again along ``axes``."""
+    dims = [*spec.dims, *[()] * (dim + 1 - len(spec.dims))]
+    dims[dim] += axes
+    return P(*dims, parts=spec.parts)
+
+
 def regroup(x: Tensor, dim: int, outer: int, inner: int) -> Tensor:
     """Take ``dim`` for ``outer`` runs of ``inner`` blocks, and make it ``inner`` of ``outer``."""
     if outer == 1 or inner == 1:

@@ -14,6 +14,7 @@ from torch import Tensor
 from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure import tracking
 from puremoe.pure.primitive import Rule, batch_at, multilinear, primitive
+from puremoe.pure.sharding import ahead
 from puremoe.pure.sharding.mesh import Group
 
 _WHERE = "str address, int n, str label"
@@ -154,9 +155,11 @@ def _compare(x: Tensor, address: str, n: int, label: str, backward: bool, exact:
 
 _sum: Rule = _collective("psum", "sum", lambda *args: _vary(*args))
 _vary: Rule = _collective("pvary", "copy", _sum)
-_stack: Rule = _collective("unshard", "gather", lambda *args: _pick(*args), gives_rows=True)
+_stack: Rule = _collective("unshard", ahead.gather, lambda *args: _pick(*args), gives_rows=True)
 _pick: Rule = _collective("shard", "pick", _stack, takes_rows=True)
-_gather: Rule = _collective("all_gather", "gather", lambda *args: _scatter(*args), gives_rows=True)
+_gather: Rule = _collective(
+    "all_gather", ahead.gather, lambda *args: _scatter(*args), gives_rows=True
+)
 _scatter: Rule = _collective("psum_scatter", "scatter", _gather, takes_rows=True)
 exchange_p: Rule = _collective(
     "all_to_all", "exchange", lambda *args: exchange_p(*args), takes_rows=True, gives_rows=True

@@ -1,7 +1,17 @@
 """Running a function on a mesh."""
 
 from puremoe.transforms.sharding.dtensor import from_dtensor, to_dtensor
+from puremoe.transforms.sharding.gathering import gathered, shard_specs
 from puremoe.transforms.sharding.gradient_check import check_gradients
 from puremoe.transforms.sharding.mapping import shard_map, to_local, to_whole
 
-__all__ = ["check_gradients", "from_dtensor", "shard_map", "to_dtensor", "to_local", "to_whole"]
+__all__ = [
+    "check_gradients",
+    "from_dtensor",
+    "gathered",
+    "shard_map",
+    "shard_specs",
+    "to_dtensor",
+    "to_local",
+    "to_whole",
+]
