@@ -6,6 +6,7 @@ A key gives the same bits in a loop, under ``vmap``, compiled, and on every devi
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,9 +14,34 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.reference.random import philox_at
 from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker, refuse_dtensor
 from puremoe.pure.primitive import Operation, batch_in_front, primitive
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some entries of a value of shape ``whole``, which make a tensor of ``shape``.
+
+    They are equally long runs of the flattened value that begin at ``starts``, or else all of it.
+    """
+
+    whole: tuple[int, ...]
+    shape: tuple[int, ...]
+    starts: Tensor | None
+
+    def of(self, x: Tensor) -> Tensor:
+        """Those entries of the whole value ``x``."""
+        if self.starts is None:
+            return x
+        places = self.starts.to(x.device)[:, None] + torch.arange(self.run, device=x.device)
+        return x.flatten().index_select(0, places.flatten()).reshape(self.shape)
+
+    @property
+    def run(self) -> int:
+        return math.prod(self.shape) // (1 if self.starts is None else max(len(self.starts), 1))
+
 
 Shape = Sequence[int] | int
 Device = torch.device | str | None
@@ -30,6 +56,12 @@ _philox: Operation = primitive(
     kernel=lambda keys, *args: backend.load("random", keys.device).philox(keys, *args),
     fake=lambda keys, blocks, _: keys.new_empty((*keys.shape, blocks, 4), dtype=torch.int32),
     batch=batch_in_front(lambda: _philox),
+)
+_philox_at: Operation = primitive(
+    "philox_at(Tensor keys, Tensor blocks, int stream) -> Tensor",
+    kernel=philox_at,
+    fake=lambda keys, blocks, _: keys.new_empty((*blocks.shape, 4), dtype=torch.int32),
+    batch=batch_in_front(lambda: _philox_at),
 )
 
 
@@ -69,7 +101,7 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
 
 def uniform(
     key: Tensor,
-    shape: Shape = (),
+    shape: Shape | Piece = (),
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -82,7 +114,7 @@ def uniform(
 
 def normal(
     key: Tensor,
-    shape: Shape = (),
+    shape: Shape | Piece = (),
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -97,7 +129,7 @@ def normal(
 def bernoulli(
     key: Tensor,
     p: float | Tensor = 0.5,
-    shape: Shape | None = None,
+    shape: Shape | Piece | None = None,
     *,
     device: Device = None,
 ) -> Tensor:
@@ -117,7 +149,7 @@ def bernoulli(
 
 def randint(
     key: Tensor,
-    shape: Shape,
+    shape: Shape | Piece,
     low: int | Tensor,
     high: int | Tensor,
     *,
@@ -195,9 +227,10 @@ def categorical(
     return scores.argmax(-1)
 
 
-def fan_in_normal(key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def fan_in_normal(key: Tensor, shape: Sequence[int] | Piece, dtype: torch.dtype) -> Tensor:
     """Weights ``[..., out, in]`` that keep the variance of their input."""
-    return (normal(key, shape, dtype=wide(dtype)) / math.sqrt(shape[-1])).to(dtype)
+    fan_in = (shape.whole if isinstance(shape, Piece) else shape)[-1]
+    return (normal(key, shape, dtype=wide(dtype)) / math.sqrt(fan_in)).to(dtype)
 
 
 def check_key(caller: str, key: object) -> None:
@@ -212,13 +245,34 @@ def _join(words: Tensor) -> Tensor:
     return (words[..., 1].long() << 32) | (words[..., 0].long() & 0xFFFFFFFF)
 
 
-def _integers(caller: str, key: Tensor, shape: Shape, bits: int, device: Device) -> Tensor:
+def _integers(caller: str, key: Tensor, shape: Shape | Piece, bits: int, device: Device) -> Tensor:
     check_key(caller, key)
     if device is not None:
         key = key.to(device, non_blocking=key.is_cpu)
+    size, starts = 64 if bits > 31 else 32, None
+    if isinstance(shape, Piece):
+        shape, starts, run = shape.shape, shape.starts, shape.run
     shape = (shape,) if isinstance(shape, int) else shape
-    count, size = math.prod(shape), 64 if bits > 31 else 32
-    words = _philox(key, (count * size + 127) // 128, _DRAW).flatten()
-    if size == 64:
-        words = _join(words.view(-1, 2))
-    return ((words[:count] >> (size - bits)) & (2**bits - 1)).reshape(tuple(shape))
+    if starts is None:
+        count = math.prod(shape)
+        words = _words(_philox(key, (count * size + 127) // 128, _DRAW), size)[:count]
+    else:
+        words = _runs(key, starts.to(key.device), run, size)
+    return ((words >> (size - bits)) & (2**bits - 1)).reshape(tuple(shape))
+
+
+def _words(blocks: Tensor, size: int) -> Tensor:
+    return _join(blocks.reshape(-1, 2)) if size == 64 else blocks.flatten()
+
+
+def _runs(key: Tensor, starts: Tensor, run: int, size: int) -> Tensor:
+    """``[len(starts), run]`` of a key's words of ``size`` bits. Each start is a multiple of run."""
+    per_block = 128 // size
+    is_aligned = run % per_block == 0
+    count = run // per_block + (0 if is_aligned else 2)
+    blocks = (starts // per_block)[:, None] + torch.arange(count, device=key.device)
+    words = _words(_philox_at(key, blocks.flatten(), _DRAW), size)
+    words = words.reshape(len(starts), count * per_block)
+    if is_aligned:
+        return words
+    return words.gather(1, (starts % per_block)[:, None] + torch.arange(run, device=key.device))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _LOW = 0xFFFFFFFF
 _CPU_CHUNK = 1 << 15  # Blocks at a time: the hundred passes over them then stay in the cache.
+_GPU_CHUNK = 1 << 22  # This only bounds the memory of those passes.
 
 
 def philox(keys: Tensor, blocks: int, stream: int) -> Tensor:
@@ -14,6 +15,16 @@ def philox(keys: Tensor, blocks: int, stream: int) -> Tensor:
     for start in range(0, blocks, step):
         block = torch.arange(start, min(start + step, blocks), device=keys.device)
         out[..., start : start + step, :] = _rounds(keys[..., None], block, stream)
+    return out
+
+
+def philox_at(keys: Tensor, blocks: Tensor, stream: int) -> Tensor:
+    """The same for any ``blocks [..., n]``. It serves every device."""
+    out = keys.new_empty((*blocks.shape, 4), dtype=torch.int32)
+    step = max(1, (_CPU_CHUNK if keys.is_cpu else _GPU_CHUNK) // max(1, keys.numel()))
+    for start in range(0, blocks.shape[-1], step):
+        some = blocks[..., start : start + step]
+        out[..., start : start + step, :] = _rounds(keys[..., None], some, stream)
     return out
 
 

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from puremoe.kernels import activations
 from puremoe.kernels.precision import FLOATS
-from puremoe.pure import keys
+from puremoe.pure import keys, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.capacity import Capacity, as_capacity
 from puremoe.pure.routers.gates import Gate, LinearGate
 from puremoe.pure.routers.routing import Router, traits_of
+from puremoe.pure.sharding.pieces import piece_of
+from puremoe.pure.sharding.specs import P, leaf_specs
+from puremoe.pure.tree import Tree
 
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -137,7 +140,12 @@ def shared_shapes(config: MoEConfig) -> Shapes:
 
 
 def init_moe(
-    key: Tensor, config: MoEConfig, *, dtype: torch.dtype | None = None, device: keys.Device = None
+    key: Tensor,
+    config: MoEConfig,
+    *,
+    dtype: torch.dtype | None = None,
+    device: keys.Device = None,
+    specs: Tree = None,
 ) -> Params:
     """Draw a layer's parameters: normal with variance ``1 / fan_in``, and zero biases.
 
@@ -146,6 +154,8 @@ def init_moe(
         config: The layer.
         dtype: By default, torch's default dtype.
         device: By default, the key's device.
+        specs: Inside ``shard_map``: draw only this rank's shards under these specs. They have the
+            bits that one device would have drawn.
 
     Returns:
         ``{"router": {"weight": [E, D]}, "experts": {"up": [E, 2H, D], "down": [E, D, H]}}``, with
@@ -161,19 +171,29 @@ def init_moe(
         raise ValueError(f"init_moe: dtype is {kind}; use float64, float32, float16 or bfloat16")
     children = keys.split(key if device is None else key.to(device), 3)
 
-    def draw(key: Tensor, shapes: Shapes) -> Params:
-        return {
-            name: key.new_zeros(shape, dtype=kind)
-            if name.endswith("bias")
-            else keys.fan_in_normal(keys.fold_in(key, i), shape, kind)
+    init_gate = getattr(config.gate, "init", LinearGate().init)
+    gate = init_gate(children[0], config.dim, config.gate_outputs, kind)
+    groups = {"experts": expert_shapes(config)}
+    if config.shared_hidden:
+        groups["shared"] = shared_shapes(config)
+
+    def draw(key: Tensor, name: str, shape: tuple[int, ...], spec: P) -> Tensor:
+        piece = piece_of(shape, spec)
+        if name.endswith("bias"):
+            return key.new_zeros(piece.shape, dtype=kind)
+        return keys.fan_in_normal(key, piece, kind)
+
+    def cut(x: Tensor, spec: P) -> Tensor:
+        return piece_of(x.shape, spec).of(x) if spec.dims else x
+
+    outline = {"router": gate, **{group: dict.fromkeys(its, 0) for group, its in groups.items()}}
+    each = leaf_specs("init_moe", specs, outline, "params")
+    cuts = tree.unflatten(tree.flatten(outline)[1], each)
+    # A gate is small, and only its own init knows how it is drawn.
+    params = {"router": gate if specs is None else tree.map(cut, gate, cuts["router"])}
+    for child, (group, shapes) in enumerate(groups.items(), 1):
+        params[group] = {
+            name: draw(keys.fold_in(children[child], i), name, shape, cuts[group][name])
             for i, (name, shape) in enumerate(shapes.items())
         }
-
-    init_gate = getattr(config.gate, "init", LinearGate().init)
-    params = {
-        "router": init_gate(children[0], config.dim, config.gate_outputs, kind),
-        "experts": draw(children[1], expert_shapes(config)),
-    }
-    if config.shared_hidden:
-        params["shared"] = draw(children[2], shared_shapes(config))
     return params

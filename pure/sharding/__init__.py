@@ -15,6 +15,7 @@ from puremoe.pure.sharding.collectives import (
     unshard,
 )
 from puremoe.pure.sharding.mesh import Mesh
+from puremoe.pure.sharding.pieces import piece_of
 from puremoe.pure.sharding.process import process_mesh
 from puremoe.pure.sharding.ragged import ragged_all_to_all
 from puremoe.pure.sharding.resharding import reshard, reshard_plan
@@ -28,6 +29,7 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "piece_of",
     "pmax",
     "pmean",
     "ppermute",
