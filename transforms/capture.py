@@ -15,7 +15,6 @@ from puremoe.pure.sharding import mesh
 from puremoe.pure.sharding.process import may_have_shards
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import as_positions, check_callable, leaf_name, resolve
-from puremoe.transforms.rehearsal import is_rehearsing
 from puremoe.transforms.replay import Replay
 
 _MANY_GRAPHS = 16
@@ -55,7 +54,7 @@ def cuda_graph(f: Callable[..., Tree], *, donate: int | Sequence[int] = ()) -> C
 
     def graphed(*args: Any, **kwargs: Any) -> Tree:
         donated = resolve("cuda_graph", "donate", positions, len(args))
-        if torch.compiler.is_compiling() or internals.transforms_active() or is_rehearsing():
+        if torch.compiler.is_compiling() or internals.transforms_active() or graphs.is_recording():
             return f(*args, **kwargs)
         leaves, structure = _flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]

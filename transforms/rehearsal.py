@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,12 +14,7 @@ from puremoe.transforms.usage import Usage
 # By address: each storage that a rehearsal has written, and a copy from before.
 Originals = dict[int, tuple[UntypedStorage, UntypedStorage]]
 
-_REHEARSING = ContextVar("rehearsing", default=False)
 _SCALARS = bool, int, float, complex, str, torch.dtype
-
-
-def is_rehearsing() -> bool:
-    return _REHEARSING.get()
 
 
 def rehearse(
@@ -66,12 +60,11 @@ def rehearse(
 
 @contextmanager
 def _rehearsing() -> Iterator[Originals]:
-    token, originals = _REHEARSING.set(True), Originals()
+    originals = Originals()
     try:
         with torch.autograd.set_multithreading_enabled(False):  # The observers see one thread.
             yield originals
     finally:
-        _REHEARSING.reset(token)
         for storage, before in originals.values():
             storage.copy_(before)
 

@@ -85,12 +85,17 @@ class Replay:
             tracking.write(outputs, self.made)
         return self.result.fill(outputs)
 
+    def _call(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Any], Tree]:
+        """The positional arguments that ``inputs`` make, and the function's result."""
+        tracking.write(inputs, self.given)
+        args, kwargs = self.arguments.fill(inputs)
+        with graphs.recording():
+            return args, self.f(*args, **kwargs)
+
     def _rehearse(self, inputs: list[Tensor]) -> None:
         """Run the function, and refuse what a replay would get wrong in silence."""
         before = internals.versions(inputs)
-        tracking.write(inputs, self.given)
-        args, kwargs = self.arguments.fill(inputs)
-        result = self.f(*args, **kwargs)
+        _, result = self._call(inputs)
         after = internals.versions(inputs)
         for i in self.copied:
             if before[i] != after[i]:
@@ -107,9 +112,7 @@ class Replay:
 
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call the function, update the donated inputs, and return the other results."""
-        tracking.write(inputs, self.given)
-        args, kwargs = self.arguments.fill(inputs)
-        result = self.f(*args, **kwargs)
+        args, result = self._call(inputs)
         outputs, self.result = take_tensors(result)
         self.made = tracking.read(outputs)
         # For each output, the input that it is written to, if any.

@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from threading import get_ident
 from typing import Any
@@ -17,6 +18,7 @@ from torch.utils import dlpack
 
 # How torch and the driver say that the host and the GPU were about to meet.
 _SYNCHRONISING = ("synchronizing CUDA operation", "stream is capturing", "between CPU and CUDA")
+_RECORDING = ContextVar("recording", default=False)
 
 
 class HostSynchronisation(RuntimeError):
@@ -26,6 +28,20 @@ class HostSynchronisation(RuntimeError):
 def can_capture(device: torch.device) -> bool:
     """Whether ``device`` is a GPU whose work is not being recorded already."""
     return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+def is_recording() -> bool:
+    """Whether the running function is being captured, or rehearsed for that."""
+    return _RECORDING.get()
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    token = _RECORDING.set(True)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
 
 
 def warm_up(device: torch.device, f: Callable[[], object]) -> None:

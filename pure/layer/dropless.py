@@ -47,15 +47,13 @@ class Dropless:
     ) -> Sequence[Callable[[], Arrival]]:
         peers, group, chunks = self.peers, self.peers.group, self.peers.parallel.chunks
         kept = group.same_length(plan.kept, len(x))
-        # The ids ride with the weights, as floats, which saves a message. Zero means no choice.
-        weights = cast(weights, wide(x.dtype))
-        choices = torch.cat([weights, (experts + 1).where(kept, 0).to(weights.dtype)], -1)
+        choices = as_choices(x, experts, kept, weights)
         lengths = [(len(x) + i) // chunks for i in range(chunks)]
 
         def cut(x: Tensor) -> tuple[Tensor, ...]:
             return x.split(lengths) if chunks > 1 else (x,)
 
-        pairs = zip(cut(experts // peers.experts), cut(kept), strict=True)
+        pairs = zip(cut(experts), cut(kept), strict=True)
         planned = [_plan(peers, *pair) for pair in pairs]
         # [chunk, rows or assignments, sender, receiver]: the host waits for the device only here.
         counts = group.stack(torch.stack([counts for _, counts in planned]))
@@ -64,7 +62,10 @@ class Dropless:
             _send(peers, leaving, *rest)
             for (leaving, _), *rest in zip(planned, tables, cut(x), cut(choices), strict=True)
         ]
-        return [partial(_receive, peers, chunk) for chunk in self.sent]
+        return [
+            partial(receive, peers, chunk.rows, chunk.choices, chunk.assignments)
+            for chunk in self.sent
+        ]
 
     def combine(self, results: Sequence[Later]) -> Tensor:
         returns = [
@@ -78,16 +79,28 @@ class Dropless:
         return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
-def _plan(peers: Peers, owners: Tensor, kept: Tensor) -> tuple[Plan, Tensor]:
-    """A row for each token and rank that needs it; and each rank's rows and assignments."""
-    tokens, k = owners.shape
-    assignments = peers.to_sharers(count_choices(owners, kept, peers.owners))
-    owners = owners.where(kept, -1).sort(-1).values
+def as_choices(x: Tensor, experts: Tensor, kept: Tensor, weights: Tensor) -> Tensor:
+    """The ids ride with the weights, as floats, which saves a message. Zero means no choice."""
+    weights = cast(weights, wide(x.dtype))
+    return torch.cat([weights, (experts + 1).where(kept, 0).to(weights.dtype)], -1)
+
+
+def by_rank(peers: Peers, experts: Tensor, kept: Tensor) -> tuple[Plan, Tensor]:
+    """A row for each token and rank that needs it; and the rank of each entry of that plan."""
+    tokens, k = experts.shape
+    owners = (experts // peers.experts).where(kept, -1).sort(-1).values
     is_new = owners != F.pad(owners[:, :-1], (1, 0), value=-1)
     ranks = owners[..., None] * peers.sharers + torch.arange(peers.sharers, device=owners.device)
     needed = is_new[..., None].expand(ranks.shape)
     most = tokens * min(k, peers.owners) * peers.sharers
-    plan = Plan(*sort_p(ranks.flatten(1), needed.flatten(1), peers.group.size, most))
+    ranks = ranks.flatten(1)
+    return Plan(*sort_p(ranks, needed.flatten(1), peers.group.size, most)), ranks
+
+
+def _plan(peers: Peers, experts: Tensor, kept: Tensor) -> tuple[Plan, Tensor]:
+    """That plan, and each rank's rows and assignments."""
+    assignments = peers.to_sharers(count_choices(experts // peers.experts, kept, peers.owners))
+    plan, _ = by_rank(peers, experts, kept)
     return plan, torch.stack([plan.sizes.long(), assignments])
 
 
@@ -105,10 +118,10 @@ def _send(peers: Peers, plan: Plan, tables: Tensor, x: Tensor, choices: Tensor) 
     return _Chunk(plan, table, room, send(x), send(choices))
 
 
-def _receive(peers: Peers, chunk: _Chunk) -> Arrival:
+def receive(peers: Peers, rows: Later, choices: Later, assignments: int) -> Arrival:
     """The rows that arrive, with a plan for only this rank's experts."""
-    weights, ids = chunk.choices().chunk(2, -1)
+    weights, ids = choices().chunk(2, -1)
     experts = ids.detach().long() - 1 - peers.group.index() // peers.sharers * peers.experts
     is_here = (experts >= 0) & (experts < peers.experts)
-    plan = Plan(*sort_p(experts, is_here, peers.experts, chunk.assignments))
-    return Arrival(chunk.rows(), plan, weights)
+    plan = Plan(*sort_p(experts, is_here, peers.experts, assignments))
+    return Arrival(rows(), plan, weights)

@@ -45,7 +45,7 @@ class Padded:
             )
         width = -(-slots // chunks)
         places = torch.arange(chunks * width, device=x.device).view(chunks, 1, width)
-        self.plan, self.piece = _in_slots(plan, experts, places), peers.experts * width
+        self.plan, self.piece = in_slots(plan, experts, places), peers.experts * width
 
         weights = cast(weights, wide(x.dtype))
         before = weights if config.weighting == "before" else None
@@ -66,7 +66,7 @@ class Padded:
         return combine_p(rows, weights, *self.plan)
 
 
-def _in_slots(plan: Plan, experts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+def in_slots(plan: Plan, experts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """The plan's targets and sources, once its rows lie in a buffer ``[chunks, E, width]``."""
     starts, width = plan.offsets[:-1].long(), max(places.shape[-1], 1)
     experts = experts.where(plan.kept, 0)

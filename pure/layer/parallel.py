@@ -27,6 +27,8 @@ class Parallel:
             gathered and tokens stay. Along the others, tokens travel to the weights.
         chunks: Cut the exchange in so many, so that one travels while another is computed.
         hierarchical: Cross the axes one at a time, the last first, as ``all_to_all`` does.
+        static: With no capacity, send every peer as many rows as there are tokens, so that the host
+            never waits for the device. Within ``cuda_graph`` that happens anyway.
 
     >>> Parallel("ep", hidden="tp", data="dp").axes
     ('dp', 'ep', 'tp')
@@ -39,6 +41,7 @@ class Parallel:
     gather: Axis = ()
     chunks: int = 1
     hierarchical: bool = False
+    static: bool = False
 
     __repr__ = as_call
 

@@ -15,6 +15,7 @@ from puremoe.pure.layer.dropless import Dropless
 from puremoe.pure.layer.exchange import Arrival, Exchange, Peers
 from puremoe.pure.layer.padded import Padded
 from puremoe.pure.layer.parallel import Parallel, as_parallel, check_splittable, names
+from puremoe.pure.layer.static import Static
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.routers.routing import Router, Routing, checked, each_field, masked
 from puremoe.pure.sharding.collectives import all_gather, vary
@@ -98,7 +99,7 @@ class Ranks:
         peers = Peers(
             group, count, self._count(sharers), config.num_experts // count, self.parallel
         )
-        exchange: Exchange = Dropless(peers) if config.capacity is None else Padded(peers, config)
+        exchange = self._exchange(peers, x)
 
         def round_trip(params: Any, *tokens: Any) -> Tensor:
             def run(arrive: Callable[[], Arrival]) -> Tensor:
@@ -109,6 +110,12 @@ class Ranks:
         y = call(round_trip, params, x, experts, plan, weights)
         tracking.add([y], group.axes, tracking.VARIES | tracking.SENT)
         return y
+
+    def _exchange(self, peers: Peers, x: Tensor) -> Exchange:
+        if self.config.capacity is not None:
+            return Padded(peers, self.config)
+        is_static = self.parallel.static or not peers.group.may_read_counts(x)
+        return Static(peers) if is_static else Dropless(peers)
 
     def _gathered(self, params: Any, experts: tuple[str, ...], gather: tuple[str, ...]) -> Any:
         if self.config.expert_fn is not None:

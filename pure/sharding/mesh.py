@@ -105,6 +105,10 @@ class Group(ABC):
         """Whether each flag is set on any rank."""
         return flags
 
+    def may_read_counts(self, rows: Tensor) -> bool:
+        """Whether ``ragged`` can send ``rows``, which it cannot if a CUDA graph forbids a wait."""
+        return True
+
     def readable(self, counts: Tensor) -> Tensor:
         """``counts``, where ``room`` and ``ragged`` can read them without a wait for the device."""
         return counts

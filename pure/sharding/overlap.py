@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from puremoe.kernels.runtime import graphs
 from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure.primitive import Operation, Rule, Unsaved, batch_at, primitive
 from puremoe.pure.sharding.mesh import Group, Later
@@ -45,8 +46,10 @@ def start(
     group: Group, x: Tensor, table: Tensor | None, capacity: int | None, *, overlap: bool
 ) -> Later:
     """Begin ``group.ragged``, or with no table ``group.exchange``. The result finishes it."""
-    # A compiler would reuse the buffers of an exchange that it took for finished.
-    if not overlap or not isinstance(group, ProcessGroup) or torch.compiler.is_compiling():
+    # A compiler would reuse the buffers of an exchange that it took for finished, and cuda_graph
+    # would take a new ticket for new work.
+    is_recorded = torch.compiler.is_compiling() or graphs.is_recording()
+    if not overlap or not isinstance(group, ProcessGroup) or is_recorded:
         out = group.exchange(x) if table is None else group.ragged(x, table, capacity)
         return lambda: out
     route, ticket = (*group.where, table, capacity), next(_tickets)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puremoe.kernels.runtime import graphs
+from puremoe.kernels.runtime.communication import can_read
 from puremoe.kernels.runtime.process_groups import channel
 from puremoe.pure import tracking
 from puremoe.pure.primitive import Rule, batch_at, multilinear, primitive
@@ -88,6 +90,10 @@ class ProcessGroup(Group):
     def any(self, flags: list[bool]) -> list[bool]:
         texts = channel(self.address).texts("".join(["01"[flag] for flag in flags]))
         return ["1" in column for column in zip(*texts, strict=True)]
+
+    def may_read_counts(self, rows: Tensor) -> bool:
+        # A backward pass may run on the device's own thread, where only the stream can tell.
+        return torch.compiler.is_compiling() or (not graphs.is_recording() and can_read(rows))
 
     def readable(self, counts: Tensor) -> Tensor:
         return counts if torch.compiler.is_compiling() else counts.cpu()
