@@ -249,16 +249,14 @@ def _integers(caller: str, key: Tensor, shape: Shape | Piece, bits: int, device:
     check_key(caller, key)
     if device is not None:
         key = key.to(device, non_blocking=key.is_cpu)
-    size, starts = 64 if bits > 31 else 32, None
-    if isinstance(shape, Piece):
-        shape, starts, run = shape.shape, shape.starts, shape.run
-    shape = (shape,) if isinstance(shape, int) else shape
-    if starts is None:
-        count = math.prod(shape)
-        words = _words(_philox(key, (count * size + 127) // 128, _DRAW), size)[:count]
+    size = 64 if bits > 31 else 32
+    own = shape.shape if isinstance(shape, Piece) else (shape,) if isinstance(shape, int) else shape
+    if isinstance(shape, Piece) and shape.starts is not None:
+        words = _runs(key, shape.starts.to(key.device), shape.run, size)
     else:
-        words = _runs(key, starts.to(key.device), run, size)
-    return ((words >> (size - bits)) & (2**bits - 1)).reshape(tuple(shape))
+        count = math.prod(own)
+        words = _words(_philox(key, (count * size + 127) // 128, _DRAW), size)[:count]
+    return ((words >> (size - bits)) & (2**bits - 1)).reshape(tuple(own))
 
 
 def _words(blocks: Tensor, size: int) -> Tensor:

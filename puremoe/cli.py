@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import torch
 import puremoe as pm
 from puremoe import helloworld, launch, limits
 from puremoe.kernels import backend
-from puremoe.lm import chart, outputs, text, train
+from puremoe.lm import chart, layout, outputs, planning, text, train
 from puremoe.lm.model import ROUTERS, Model
 
 SIZES = {  # On a CPU, on a GPU, and what it is.
@@ -73,27 +73,34 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--steps", type=_count("steps"), default=300, help="training steps (300)")
     add("--router", choices=ROUTERS, default="top-k", help="how tokens pick experts (top-k)")
-    for name, (small, large, meaning) in SIZES.items():
-        flag = "--" + name.replace("_", "-")
-        add(flag, type=_count(name), help=f"{meaning} ({small} on a CPU, {large} on a GPU)")
+    _add_sizes(lm)
     add(
         "--optimizer", choices=("adamw", "muon"), default="adamw", help="muon leaves AdamW the rest"
     )
     add("--lr", type=float, help="peak learning rate (0.75 / dim)")
     add("--seed", type=int, default=0)
-    add("--remat", action="store_true", help="recompute each block in the backward pass")
-    add("--microbatches", type=_count("microbatches"), default=1, help="parts of each step (1)")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     add("--checkpoint-every", type=_count("steps"), default=100, metavar="STEPS", help="(100)")
     add("--stop-at", type=_count("steps"), metavar="STEP", help="end early, on the same schedule")
-    add(
-        "--expert-ranks",
-        type=_count("expert_ranks"),
-        metavar="N",
-        help="under torchrun, the ranks that divide the experts (as many as can)",
-    )
+    for kind, ranks, meaning in (
+        ("pipeline", 1, "the blocks (1)"),
+        ("shard", 1, "each block's parameters (1)"),
+        ("expert", None, "the experts (as many as can)"),
+    ):
+        words = f"under torchrun, the ranks that divide {meaning}"
+        add(f"--{kind}-ranks", type=_count("ranks"), default=ranks, metavar="N", help=words)
     add("--report", type=Path, metavar="FILE", help="write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw the loss and the experts' load")
+
+    plan = commands.add_parser("plan", help="compare the ways to lay train out on some devices")
+    plan.set_defaults(run=_plan)
+    add = plan.add_argument
+    add("--devices", type=_count("ranks"), required=True, metavar="N", help="how many there are")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="their kind (cuda)")
+    add("--bandwidth", type=_amount, default=50.0, metavar="GB/S", help="that each can send (50)")
+    add("--tflops", type=_amount, default=300.0, help="that each sustains (300)")
+    add("--memory", type=_amount, default=80.0, metavar="GIB", help="that each has (80)")
+    _add_sizes(plan)
 
     hello = commands.add_parser(
         "helloworld", help="run Tutel's example, and print each step's loss"
@@ -115,6 +122,29 @@ def _parser() -> argparse.ArgumentParser:
         default = "cuda" if torch.cuda.is_available() else "cpu"
         command.add_argument("--device", type=_device, default=default, help="(the GPU, if any)")
     return parser
+
+
+def _add_sizes(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    for name, (small, large, meaning) in SIZES.items():
+        flag = "--" + name.replace("_", "-")
+        add(flag, type=_count(name), help=f"{meaning} ({small} on a CPU, {large} on a GPU)")
+    add("--remat", action="store_true", help="recompute each block in the backward pass")
+    add("--microbatches", type=_count("microbatches"), default=1, help="parts of each step (1)")
+
+
+def _sizes(args: argparse.Namespace, on_gpu: bool, **options: Any) -> tuple[Model, int, int]:
+    """The model, the batch and the context."""
+    size: Any = {name: getattr(args, name) or defaults[on_gpu] for name, defaults in SIZES.items()}
+    batch, context = size.pop("batch"), size.pop("context")
+    return Model(**size, remat=args.remat, **options), batch, context
+
+
+def _amount(word: str) -> float:
+    with suppress(ValueError):
+        if 1e-6 <= float(word) <= 1e9:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"{word!r:.40} is not a number from 1e-6 to the limit of 1e9")
 
 
 def _count(name: str, *, signed: bool = False) -> Callable[[str], int]:
@@ -172,11 +202,18 @@ def _helloworld(args: argparse.Namespace) -> None:
             print(f"step {step}: loss = {loss:.7f}, time = {1e3 * seconds:.2f} ms", flush=True)
 
 
+def _plan(args: argparse.Namespace) -> None:
+    on_gpu = args.device != "cpu"
+    model, batch, context = _sizes(args, on_gpu)
+    job = planning.Job(model, batch, context, args.microbatches, on_gpu)
+    devices = planning.Devices(
+        args.devices, args.memory * 2**30, args.bandwidth * 1e9, args.tflops * 1e12
+    )
+    print(*planning.table(job, devices), sep="\n")
+
+
 def _train(args: argparse.Namespace) -> None:
-    on_gpu = args.device.type != "cpu"
-    size = {name: getattr(args, name) or defaults[on_gpu] for name, defaults in SIZES.items()}
-    batch, context = int(size.pop("batch")), int(size.pop("context"))
-    model = Model(**size, router=args.router, remat=args.remat)  # type: ignore[arg-type]
+    model, batch, context = _sizes(args, args.device.type != "cpu", router=args.router)
     lr = 0.75 / model.dim if args.lr is None else args.lr
     recipe = train.Recipe(
         args.steps,
@@ -191,18 +228,16 @@ def _train(args: argparse.Namespace) -> None:
         optimizer=args.optimizer,
         record=args.plot is not None,
     )
-    ranks = launch.ranks()
+    flags = args.pipeline_ranks, args.shard_ranks, args.expert_ranks
+    ranks = layout.divide(launch.ranks(), model.experts, *flags)
+    if problem := ranks.problem(model.layers, model.experts, batch, args.microbatches):
+        raise ValueError(problem)
     tokens = math.ceil(batch / args.microbatches) * context
-    limits.require_memory(model.least_memory(tokens, ranks), args.device)
+    limits.require_memory(replace(model, layout=ranks).least_memory(tokens), args.device)
     data, held_out = text.split(_read_text(args).to(args.device), context)
     kernels = backend.name(args.device)
-    ep = args.expert_ranks or math.gcd(ranks, model.experts)
-    if ranks % ep or model.experts % ep:
-        raise ValueError(
-            f"--expert-ranks {ep} must divide {ranks} ranks and {model.experts} experts"
-        )
     if launch.is_first():
-        where = f"{ranks // ep} x {ep} (data x expert) ranks of " * (ranks > 1) + str(args.device)
+        where = f"{ranks} ranks of " * (ranks.size > 1) + str(args.device)
         print(f"Training on {len(data):,} bytes, on {where} with the {kernels} backend")
 
     windows = text.spaced_windows(held_out, _HELD_OUT_WINDOWS, context)
@@ -216,9 +251,7 @@ def _train(args: argparse.Namespace) -> None:
         "expert_load": None,
     }
     try:
-        trained = train.fit(model, recipe, data, launch.mesh(args.device, dp=ranks // ep, ep=ep))
-        if not launch.is_first():
-            return
+        trained = train.fit(model, recipe, data, launch.mesh(args.device, **ranks.sizes))
         bits, loads = train.evaluate(trained, model, windows, batch)
         if not math.isfinite(bits):
             raise train.DivergedError(recipe.last, bits)
@@ -229,6 +262,9 @@ def _train(args: argparse.Namespace) -> None:
     report["heldout_bits_per_byte"], report["expert_load"] = bits, loads.tolist()
     report["tokens_per_second"] = trained.tokens_per_second
     _write_report(args.report, report)
+    written = train.sample(trained, model, windows[0, :-1], pm.key(args.seed))
+    if not launch.is_first():
+        return
     print(f"{model.parameters:,} parameters, {trained.tokens_per_second:,.0f} tokens a second")
     print(f"Held-out loss: {bits:.3f} bits a byte (byte frequencies alone: {unigram:.3f})")
     for layer, shares in enumerate(report["expert_load"]):
@@ -238,7 +274,6 @@ def _train(args: argparse.Namespace) -> None:
         print(f"Drew the loss and the load in {args.plot}")
     elif args.plot:
         print(f"No step was left to take, so {args.plot} was not written")
-    written = train.sample(trained, model, windows[0, :-1], pm.key(args.seed))
     print("Sample:", written, sep="\n")
 
 

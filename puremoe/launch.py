@@ -35,3 +35,8 @@ def mesh(device: torch.device, **sizes: Any) -> Any:
     if ranks() == 1:
         return None
     return pm.process_mesh(backend="gloo" if device.type == "cpu" else None, **sizes)
+
+
+def talks_through_host(device: torch.device) -> bool:
+    """Whether ranks on GPUs have to use gloo, whose collectives no CUDA graph can record."""
+    return device.type == "cuda" and not torch.distributed.is_nccl_available()

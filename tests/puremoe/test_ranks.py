@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +29,7 @@ def command(world, *words):
     with (
         mock.patch.dict(os.environ, {name: str(value) for name, value in env.items()}),
         mock.patch.object(launch, "mesh", lambda device, **sizes: world.mesh(**sizes)),
+        mock.patch.object(train, "sample", partial(train.sample, length=2)),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         cli.main([*map(str, words), f"--device={world.device}"])
@@ -84,7 +86,7 @@ def test_a_run_that_is_resumed_on_other_ranks_ends_as_an_unbroken_one(tmp_path, 
     words = training(tmp_path, *flags, f"--checkpoint={tmp_path}/run")
     pool("gloo", 2).run(command, *words, "--stop-at=2")
     assert bits(tmp_path) > unbroken + 0.1
-    pool("gloo", 4).run(command, *words, "--stop-at=4", "--expert-ranks=2")
+    pool("gloo", 4).run(command, *words, "--stop-at=4", "--shard-ranks=2")
     cli.main([*words, "--device=cpu"])
     assert bits(tmp_path) == pytest.approx(unbroken, abs=1e-4)
     with pytest.raises(SystemExit, match=r"was trained with .* --top-k 2.*, not .* --top-k 1"):
@@ -128,7 +130,19 @@ def test_layouts_that_cannot_be_are_refused(tmp_path):
         (["helloworld", "--num_local_experts=-2"], "must divide the 1 that there are"),
         (["helloworld", "--parallel_type=adaptive:3"], "use one of adaptive:0, adaptive:1, data"),
         (training(tmp_path, "--expert-ranks=2"), "--expert-ranks 2 must divide 1 ranks"),
+        (training(tmp_path, "--pipeline-ranks=2"), "--pipeline-ranks 2 must divide 1 ranks"),
     ]:
         with pytest.raises(SystemExit, match=message):
             cli.main([*words, "--device=cpu"])
+    for flags, message in [
+        ("--pipeline-ranks=2", "--pipeline-ranks 2 must divide --layers 1"),
+        (
+            "--shard-ranks=2 --expert-ranks=4",
+            "divide 2 ranks, which are what the other flags leave",
+        ),
+        ("--expert-ranks=4 --experts=6", "--expert-ranks 4 must divide --experts 6"),
+        ("--shard-ranks=4 --microbatches=4", "--batch 8 must be a multiple of 4 ranks times"),
+    ]:
+        with mock.patch.dict(os.environ, WORLD_SIZE="4"), pytest.raises(SystemExit, match=message):
+            cli.main(training(tmp_path, *flags.split(), "--device=cpu"))
     assert not torch.distributed.is_initialized()

@@ -61,13 +61,24 @@ def test_specs_cut_the_first_dimension_that_fits_and_is_still_whole():
 
 @matrix.each_transform_compiled_alone
 @pytest.mark.covers("Mesh: `gathered`")
-@on("simulated", "gloo", ranks=2)
+@on("simulated")
 def test_under_a_transform(world, transform):
-    mesh, (params,) = world.mesh(dp=2), blocks(1)
+    from_outside(world, transform)
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("transform", ["backward", "second_order", "vmap_of_grad"])
+@on("gloo", "nccl", ranks=2)
+def test_real_ranks_under_a_transform(world, transform):
+    from_outside(world, transform)
+
+
+def from_outside(world, transform):
+    mesh, (params,) = world.mesh(dp=2), blocks(1, world.device)
     specs = pm.shard_specs(params, mesh, "dp")
     layout = {"in_specs": (specs, P("dp")), "out_specs": P("dp")}
     mapped = pm.shard_map(pm.gathered(block, specs, "dp"), mesh, **layout)
-    matrix.check(transform, mapped, block, params, randn(4, 4))
+    matrix.check(transform, mapped, block, params, randn(4, 4, device=world.device))
 
 
 @pytest.mark.transforms
