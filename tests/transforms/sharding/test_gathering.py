@@ -189,3 +189,16 @@ def test_specs_that_cannot_be_followed_are_refused(given, told, message):
     f, mesh = pm.gathered(torch.sum, told, "a"), pm.simulated_mesh(a=2, b=2)
     with pytest.raises(ValueError, match=f"gathered: params has spec .*{message}"):
         pm.shard_map(f, mesh, in_specs=given, out_specs=P())(torch.ones(4))
+
+
+def test_a_loss_that_varies_gives_the_gradient_of_the_sum_or_raises():
+    mesh, (params,), x = pm.simulated_mesh(dp=2), blocks(1), randn(4, 4)
+    specs = pm.shard_specs(params, mesh, "dp")
+
+    def gradient(f, rows):
+        step = grad(matrix.scalar(pm.gathered(f, specs, "dp")))
+        return pm.shard_map(step, mesh, in_specs=(specs, rows), out_specs=specs)(params, x)
+
+    assert_close(gradient(block, P("dp")), autograd(matrix.scalar(block), params, x)[0])
+    with pytest.raises(ValueError, match="Take the pmean or the psum of the whole loss"):
+        gradient(lambda params, x: block(params, x + pm.axis_index("dp")), P())
