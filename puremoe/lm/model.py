@@ -74,9 +74,7 @@ class Model:
         """Bytes that each rank cannot do without, to train on so many tokens at once in all."""
         # A weight, its gradient and two moments. Ranks divide the moments even of their copies.
         ranks = self.ranks
-        weights = max(
-            16 * self.parameters // ranks.size, 8 * self.parameters * ranks.dp // ranks.size
-        )
+        weights = 8 * (ranks.dp + 1) * self.parameters // ranks.size
         inner = 0 if self.recomputes else 2 * self.top_k * self.hidden
         kept = 4 * self.dim + inner + 4 * self.experts
         return weights + tokens // ranks.size * (4 * 256 + self.layers * kept)
@@ -90,9 +88,8 @@ def init(key: Tensor, model: Model) -> tuple[Params, list[Params]]:
     cuts = block_specs(model)
 
     def matrix(key: Tensor, outputs: int, scale: float, spec: pm.P) -> Tensor:
-        return (
-            pm.normal(key, pm.piece_of((outputs, model.dim), spec)) * scale / math.sqrt(model.dim)
-        )
+        piece = pm.piece_of((outputs, model.dim), spec)
+        return pm.normal(key, piece) * scale / math.sqrt(model.dim)
 
     def block(key: Tensor) -> Params:
         qkv, out, moe = pm.split(key, 3)
@@ -141,9 +138,8 @@ def block_shapes(model: Model) -> Params:
 def block_specs(model: Model) -> Params:
     moe = model.axis and {"router": None, "experts": pm.P("ep")}
     mesh, given = pm.simulated_mesh(**model.ranks.sizes), {"qkv": None, "out": None, "moe": moe}
-    return pm.shard_specs(
-        block_shapes(model), mesh, "fs" if model.ranks.fs > 1 else (), specs=given
-    )
+    axis = "fs" if model.ranks.fs > 1 else ()
+    return pm.shard_specs(block_shapes(model), mesh, axis, specs=given)
 
 
 def apply(
@@ -180,10 +176,8 @@ class _Batch(NamedTuple):
 def _in_turn(
     blocks: Any, memory: Any, batch: _Batch, turns: Turns, model: Model, measure: Any
 ) -> tuple[Tensor, list[Any]]:
-    run: Callable[..., Any] = partial(_block, model=model)
-    if model.ranks.fs > 1:
-        run = pm.gathered(run, block_specs(model), "fs", order=blocks)
-    elif model.remat:
+    run = _on_shards(model, order=blocks)
+    if model.remat and model.ranks.fs == 1:  # Or it is recomputed already.
         run = pm.remat(run)
     keys = [None] * model.layers if batch.key is None else pm.split(batch.key, model.layers)
     x, measured = batch.x, []
@@ -196,9 +190,7 @@ def _in_turn(
 def _in_a_pipeline(
     blocks: Any, memory: Any, batch: _Batch, turns: Turns, model: Model, measure: Any
 ) -> tuple[Tensor, list[Any]]:
-    run: Callable[..., Any] = partial(_block, model=model)
-    if model.ranks.fs > 1:
-        run = pm.gathered(run, block_specs(model), "fs", recompute=False)
+    run = _on_shards(model, recompute=False)
 
     def stage(own: Any, batch: _Batch, turns: Turns) -> tuple[_Batch, Any]:
         (block, remembered, layer), key = own, batch.key
@@ -214,6 +206,12 @@ def _in_a_pipeline(
     batch, measured = pm.pipeline(stage, "pp", microbatches=count, has_aux=True)(own, batch, turns)
     means, structure = optree.tree_flatten(optree.tree_map(lambda x: x.sum(1) / count, measured))
     return batch.x, [structure.unflatten([x[i] for x in means]) for i in range(model.layers)]
+
+
+def _on_shards(model: Model, **options: Any) -> Callable[..., tuple[Tensor, pm.Routing]]:
+    """A block, as a function of what this rank holds of its parameters."""
+    run = partial(_block, model=model)
+    return pm.gathered(run, block_specs(model), "fs", **options) if model.ranks.fs > 1 else run
 
 
 def _stacked(trees: list[Any]) -> Any:
