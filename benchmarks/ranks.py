@@ -35,21 +35,26 @@ dist.init_process_group(backend, store=dist.FileStore(store, 2), rank=rank, worl
 size = {name: values[device == "cuda"] for name, values in SIZES.items()}
 recipe = train.Recipe(100, size.pop("batch"), size.pop("context"), 1e-3)
 key = pm.key(0, device=device)
-model, mesh = Model(**size, axis=train.LAYOUT), pm.process_mesh(dp=dp, ep=2 // dp)
+model, mesh = Model(**size), pm.process_mesh(dp=dp, ep=2 // dp)
+spread = pm.Parallel("ep", data="dp")
 adam = pm.adamw(pm.cosine_schedule(1e-3, total_steps=100), b2=0.95, max_grad_norm=1.0)
 if kind == "train":
-    run, *rest = train._spread(model, recipe, adam, mesh, *init(key, model))
+    if hasattr(train, "start"):
+        run, *rest = train.start(model, recipe, adam, key, mesh)
+    else:
+        model = Model(**size, axis=spread)
+        run, *rest = train._spread(model, recipe, adam, mesh, *init(key, model))
     windows = (256 * pm.uniform(key, (recipe.batch, recipe.context + 1))).long()
     args, step, loss_of = (*run, windows, key), next(filter(callable, rest)), lambda out: out[3][0]
 else:
     sizes = model.dim, model.hidden, model.experts
     config = pm.MoEConfig(*sizes, pm.TopK(2), capacity=pm.Capacity(1.25))
-    own, axes = pm.moe_specs(config, train.LAYOUT), train.LAYOUT.axes
+    own, axes = pm.moe_specs(config, spread), spread.axes
     params = pm.to_local(pm.init_moe(key, config), mesh, own)
     args = params, adam.init(params), pm.normal(pm.fold_in(key, rank), (512, model.dim))
 
     def loss(params, x):
-        return pm.pmean(pm.moe(params, x, config, axis=train.LAYOUT)[0].square().mean(), axes)
+        return pm.pmean(pm.moe(params, x, config, axis=spread)[0].square().mean(), axes)
 
     def one(params, state, x):
         value, grads = pm.value_and_grad(loss)(params, x)
