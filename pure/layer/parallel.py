@@ -17,7 +17,7 @@ class Parallel:
     """How a layer uses a mesh. Pass it as ``axis``, where a bare name stands for ``experts``.
 
     Every rank has tokens of its own. ``experts``, ``hidden`` and ``data`` say where parameters are
-    stored; the rest may change from call to call, and never changes the result.
+    stored. The rest may change from call to call, and only ``budget`` changes the result.
 
     Args:
         experts: The axis that divides the experts among its ranks.
@@ -29,6 +29,8 @@ class Parallel:
         hierarchical: Cross the axes one at a time, the last first, as ``all_to_all`` does.
         static: With no capacity, send every peer as many rows as there are tokens, so that the host
             never waits for the device. Within ``cuda_graph`` that happens anyway.
+        budget: Send each peer at most this share of a rank's tokens, in a static exchange. A token
+            that finds no row there loses its choices on that peer. First choices are served first.
 
     >>> Parallel("ep", hidden="tp", data="dp").axes
     ('dp', 'ep', 'tp')
@@ -42,11 +44,16 @@ class Parallel:
     chunks: int = 1
     hierarchical: bool = False
     static: bool = False
+    budget: float | None = None
 
     __repr__ = as_call
 
     def __post_init__(self) -> None:
         _check.count("chunks", self.chunks)
+        if self.budget is not None:
+            _check.amount("budget", self.budget)
+            if not 0 < self.budget <= 1:
+                raise _check.fail(f"budget is {self.budget}, but must be above 0 and at most 1")
         if not self.axes:
             raise _check.fail("there is no axis; give experts, hidden or data")
         experts, hidden, gather = names(self.experts), names(self.hidden), names(self.gather)

@@ -15,7 +15,7 @@ from puremoe.pure.layer.dropless import Dropless
 from puremoe.pure.layer.exchange import Arrival, Exchange, Peers
 from puremoe.pure.layer.padded import Padded
 from puremoe.pure.layer.parallel import Parallel, as_parallel, check_splittable, names
-from puremoe.pure.layer.static import Static
+from puremoe.pure.layer.static import Static, admitted
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.routers.routing import Router, Routing, checked, each_field, masked
 from puremoe.pure.sharding.collectives import all_gather, vary
@@ -33,6 +33,9 @@ class Ranks:
     def __init__(self, axis: Axis | Parallel, config: MoEConfig) -> None:
         self.parallel, self.config = as_parallel("moe", axis), config
         check_splittable("moe", config, self.parallel)
+        self.budget = self.parallel.budget
+        if self.budget and config.capacity is not None:
+            raise ValueError("moe: there is both a capacity and a budget for each rank; keep one")
         everyone = group_of("moe", self.parallel.axes)
         self.sizes = dict(zip(everyone.axes, everyone.sizes, strict=True))
         self.experts, self.hidden = (
@@ -75,13 +78,18 @@ class Ranks:
         axes = self._wide(self.parallel.axes)
         return across_ranks(router, group_of("moe", axes)) if axes else router
 
+    def within_budget(self, experts: Tensor, kept: Tensor) -> Tensor:
+        """Which of the ``kept [T, K]`` the exchange has rows for."""
+        if self.budget is None or not any(self._crossed()):
+            return kept
+        return admitted(self._peers(), experts, kept, self.budget)
+
     def apply(
         self, apply: Apply, params: Any, x: Tensor, experts: Tensor, plan: Plan, weights: Tensor
     ) -> Tensor:
         """What ``apply`` would give for this rank's tokens, if it had all the experts."""
         config, gather = self.config, names(self.parallel.gather)
-        owners = tuple([axis for axis in self.experts if axis not in gather])
-        sharers = tuple([axis for axis in self.hidden if axis not in gather])
+        owners, sharers = self._crossed()
         weights = self.mine(weights)
         params = self._gathered(params, self.experts[len(owners) :], gather)
         is_ours = config.expert_fn is None and isinstance(config.activation, str)
@@ -95,10 +103,7 @@ class Ranks:
             is_first = group_of("moe", sharers).index() == 0
             params = {**params, "down_bias": params["down_bias"].where(is_first, 0)}
 
-        count, group = self._count(owners), group_of("moe", owners + sharers)
-        peers = Peers(
-            group, count, self._count(sharers), config.num_experts // count, self.parallel
-        )
+        peers = self._peers()
         exchange = self._exchange(peers, x)
 
         def round_trip(params: Any, *tokens: Any) -> Tensor:
@@ -108,13 +113,25 @@ class Ranks:
             return exchange.combine([partial(run, arrive) for arrive in exchange.dispatch(*tokens)])
 
         y = call(round_trip, params, x, experts, plan, weights)
-        tracking.add([y], group.axes, tracking.VARIES | tracking.SENT)
+        tracking.add([y], peers.group.axes, tracking.VARIES | tracking.SENT)
         return y
+
+    def _crossed(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The axes of the experts, and of the hidden units, along which tokens travel."""
+        gather = names(self.parallel.gather)
+        owners = tuple([axis for axis in self.experts if axis not in gather])
+        return owners, tuple([axis for axis in self.hidden if axis not in gather])
+
+    def _peers(self) -> Peers:
+        owners, sharers = self._crossed()
+        group, count = group_of("moe", owners + sharers), self._count(owners)
+        experts = self.config.num_experts // count
+        return Peers(group, count, self._count(sharers), experts, self.parallel)
 
     def _exchange(self, peers: Peers, x: Tensor) -> Exchange:
         if self.config.capacity is not None:
             return Padded(peers, self.config)
-        is_static = self.parallel.static or not peers.group.may_read_counts(x)
+        is_static = self.parallel.static or self.budget or not peers.group.may_read_counts(x)
         return Static(peers) if is_static else Dropless(peers)
 
     def _gathered(self, params: Any, experts: tuple[str, ...], gather: tuple[str, ...]) -> Any:

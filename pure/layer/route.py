@@ -58,7 +58,8 @@ def choose(
     config, traits = call.config, traits_of(router)
     is_local = traits.per_token or call.ranks is None
     if is_fused(router) and is_local:
-        weight, takes_all = gate_weight(call, gate), drops_nothing(config)
+        weight = gate_weight(call, gate)
+        takes_all = drops_nothing(config) and not (call.ranks and call.ranks.budget)
         x = gate_logits(call, gate) if weight is None else call.x
         routed = route_p(router.operands(x, weight, call.mask, bias, plans and takes_all))
         routing = as_routing(routed)
@@ -78,6 +79,8 @@ def choose(
         kept = queue_slots(routing._replace(kept=kept), config.capacity, key=lottery) >= 0
     if config.budget is not None:
         kept = within_budget(kept, config.budget)
+    if call.ranks:
+        kept = call.ranks.within_budget(routing.experts, kept)
     most = traits.rows(*routing.logits.shape) if traits.rows is not None and is_local else None
     plan = plan_for(config, routing.experts, kept, most) if plans or most is not None else None
     if plan and most is not None:  # The router may keep more than it said.

@@ -45,6 +45,8 @@ class Soft:
 def mix(call: Call, params: Any, x: Tensor, logits: Tensor, length: int) -> tuple[Tensor, Routing]:
     """Soft MoE on sequences of ``length`` tokens. Its routing sums each expert's slots."""
     config, mask = call.config, call.mask
+    if call.ranks and call.ranks.budget:
+        raise call.check.fail("Soft drops nothing, so it takes no budget for each rank")
     count, slots = config.num_experts, logits.shape[-1] // config.num_experts
     sequences = len(x) // max(length, 1)
     x, logits = masked(x, mask), masked(logits, mask)

@@ -1,7 +1,7 @@
-"""Experts across ranks, with nothing dropped and no shape that depends on the routing.
+"""Experts across ranks, with no capacity and no shape that depends on the routing.
 
 As in ``dropless``, a token goes once to each rank that needs it. But every peer is sent as many
-rows as it could need, filled or not, so the host never has to read a count.
+rows as it could need, or as a budget allows, filled or not. So the host never reads a count.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from puremoe.pure.layer.dropless import as_choices, by_rank, receive
 from puremoe.pure.layer.exchange import Arrival, Peers
 from puremoe.pure.layer.padded import in_slots
 from puremoe.pure.ops.permute import combine_p, gather_p
+from puremoe.pure.routers.capacity import budget_rows
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.sharding.mesh import Later
 
@@ -29,7 +30,10 @@ class Static:
     ) -> Sequence[Callable[[], Arrival]]:
         peers, group, chunks = self.peers, self.peers.group, self.peers.parallel.chunks
         kept = group.same_length(plan.kept, len(x))
-        rows = max(group.lengths(len(x)))  # The hosts know that without asking their devices.
+        rows, budget = len(x), peers.parallel.budget
+        if budget is not None:
+            rows, kept = budget_rows(rows, budget), admitted(peers, experts, kept, budget)
+        rows = max(group.lengths(rows))  # The hosts know that without asking their devices.
         width = -(-rows // chunks)
         places = torch.arange(chunks * width, device=x.device).view(chunks, 1, width)
         self.slots = in_slots(*by_rank(peers, experts, kept), places)
@@ -48,6 +52,16 @@ class Static:
         shape = self.peers.parallel.chunks, *self.shape
         pieces = gather_p(values, None, *self.slots).unflatten(0, shape)
         return [partial(_flat, self.peers.send(piece)) for piece in pieces.unbind()]
+
+
+def admitted(peers: Peers, experts: Tensor, kept: Tensor, budget: float) -> Tensor:
+    """Which of the ``kept [T, K]`` get to their rank. A token queues there with its best choice."""
+    (tokens, k), owners = kept.shape, torch.arange(peers.owners, device=kept.device)
+    wants = ((experts // peers.experts)[..., None] == owners) & kept[..., None]
+    queues = (wants & (wants.cumsum(1) == 1)).transpose(0, 1)  # [K, T, owners]
+    places = queues.reshape(k * tokens, peers.owners).cumsum(0).reshape(queues.shape)
+    has_row = (queues & (places <= budget_rows(tokens, budget))).any(0)
+    return (wants & has_row[:, None]).any(-1)
 
 
 def _flat(arrive: Later) -> Tensor:

@@ -108,3 +108,65 @@ def test_a_captured_step_follows_the_routing_and_never_waits(world, chunks):
             assert_close((run, found), (plain, expected))
             routings.add(str(found[1].tolist()))
     assert (recorder.captures, recorder.replays, len(routings)) == (1, 4, 4)
+
+
+def within_rows(params, x, rows, k=2, experts_per_rank=2):
+    """One rank's output and kept choices, if it may send so many rows to each rank."""
+    probs = (x @ params["router"]["weight"].T).softmax(-1)
+    choices, sent = [oracle.ranked(p)[:k] for p in probs], {}
+    y, kept = [0 * token for token in x], torch.zeros(len(x), k, dtype=torch.bool)
+    for choice in range(k):
+        for t, token in enumerate(x):
+            e = choices[t][choice]
+            there = sent.setdefault(e // experts_per_rank, set())
+            if t in there or len(there) < rows:
+                there.add(t)
+                weight, kept[t, choice] = probs[t, e] / probs[t, choices[t]].sum(), True
+                y[t] = y[t] + weight * oracle.expert(params["experts"], e, token)
+    return torch.stack(y), kept.to(x.device)
+
+
+def on_a_budget(params, x):
+    return [
+        torch.cat(both)
+        for both in zip(*[within_rows(params, own, 3) for own in x.chunk(2)], strict=True)
+    ]
+
+
+@matrix.each_transform_compiled_alone
+@pytest.mark.covers("Mesh: `moe` with a `budget` for each rank")
+@on("simulated")
+def test_a_budget_under_a_transform(world, transform):
+    layer = mapped_layer(world.mesh(ep=2), Parallel("ep", budget=0.6))
+    matrix.check(
+        transform, layer, lambda *a: on_a_budget(*a)[0], random_params(CONFIG), randn(10, 4)
+    )
+
+
+@on(ranks=2)
+def test_a_routing_shows_what_a_budget_dropped(world):
+    layout = Parallel("ep", budget=0.5, chunks=2)
+    params, x = random_params(CONFIG, world.device), randn(12, 4, device=world.device)
+
+    def layer(params, x):
+        y, routing = pm.moe(params, x, CONFIG, axis=layout)
+        unlimited = pm.route(params, x, CONFIG, axis="ep")
+        return y, routing.kept, pm.apply_experts(params, x, unlimited, CONFIG, axis=layout)
+
+    specs = {"in_specs": (pm.moe_specs(CONFIG, layout), P("ep")), "out_specs": P("ep")}
+    y, kept = on_a_budget(params, x)
+    assert not kept.all()
+    assert_close(pm.shard_map(layer, world.mesh(ep=2), **specs)(params, x), (y, kept, y))
+
+
+def test_budgets_that_cannot_be_are_refused():
+    for budget in 0, 1.5, float("nan"):
+        with pytest.raises(ValueError, match="Parallel: budget is"):
+            Parallel("ep", budget=budget)
+    for config, message in [
+        (pm.MoEConfig(4, 4, 4, pm.TopK(2), capacity=2), "both a capacity and a budget"),
+        (pm.MoEConfig(4, 4, 4, pm.Soft()), "Soft drops nothing"),
+    ]:
+        layer = mapped_layer(pm.simulated_mesh(ep=2), Parallel("ep", budget=0.5), config)
+        with pytest.raises(ValueError, match=message):
+            layer(random_params(config), randn(4, 4))
