@@ -52,7 +52,7 @@ class Scheme(NamedTuple):
         return None if part == FIXED else self.recipes[part]
 
     def parts(self, params: Tree, structure: Structure) -> list[int]:
-        return self.assign(params, structure) if self.assign else [0] * structure.num_leaves
+        return [0] * structure.num_leaves if self.assign is None else self.assign(params, structure)
 
 
 def check_recipe(caller: str, recipe: Recipe) -> None:

@@ -75,7 +75,7 @@ def _on_a_mesh(call: Call, leaves: Leaves, donate: bool) -> tuple[Tree, Optimize
         stepped = _take(call, leaves, donate)
     results = tree.flatten_up_to(leaves.structure, stepped[0])
     tracking.remove(results, tracking.SUMMED | tracking.POOLED)
-    for i in [i for i, axes in enumerate(cuts) if axes and stepped[0] is not call.params]:
+    for i in [i for i, axes in enumerate(cuts) if axes and results[i] is not params[i]]:
         remember_spec(results[i], known_spec(params[i]))  # For the next step.
     return stepped
 
