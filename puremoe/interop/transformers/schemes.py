@@ -121,7 +121,7 @@ def _scheme(given: Any) -> Scheme:
     for weights in [group["weights"] for group in given["config_groups"].values()]:
         for name, usual in {"num_bits": 4, "type": kind, "symmetric": True}.items():
             if weights.get(name, usual) != usual:
-                raise ValueError(f"{method}' {name}={weights[name]}")
+                raise ValueError(f"{method}' {name}={weights[name]!r}")
         groups.add(0 if weights.get("strategy") == "channel" else _size(weights["group_size"]))
     if len(groups) != 1:
         raise ValueError(f"{method}' groups of several sizes")
