@@ -107,6 +107,10 @@ class Checker:
         if not isinstance(value, (int, float, np.number)) or not 0 <= value < math.inf:
             raise self.fail(f"{name} is {value!r}, but must be a finite number, not negative")
 
+    def optional_dtype(self, name: str, dtype: Any) -> None:
+        if dtype is not None and dtype not in FLOATS:
+            raise self.fail(f"{name} is {dtype!r}; use None or one of {FLOATS}")
+
     def one_of(self, name: str, value: Any, options: Collection[str]) -> None:
         if value not in options:
             raise self.fail(f"{name} is {value!r}; use one of {', '.join(map(repr, options))}")

@@ -171,9 +171,8 @@ class _Recompute(torch.autograd.Function):
 
         def gradients(tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
             with tracking.sharing(shared):  # This is no new backward pass, but part of that one.
-                return tracking.untracked(pull_back, used_outputs, tensors, wanted, seeds, squared)[
-                    1
-                ]
+                operands = used_outputs, tensors, wanted, seeds, squared
+                return tracking.untracked(pull_back, *operands)[1]
 
         # torch.func records every backward pass, so this one is rematerialised in its turn. It
         # skips the checks that need a record of the run, since f has already passed them.

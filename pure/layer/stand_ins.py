@@ -57,8 +57,7 @@ def dequantize(packed: Packed, dtype: torch.dtype | None = None) -> Tensor:
     check = Checker("dequantize")
     if not is_stand_in(packed) or isinstance(packed, Adapted):
         raise TypeError(f"dequantize: packed is a {type(packed).__name__}; pass what quantize gave")
-    if dtype is not None and dtype not in FLOATS:
-        raise check.fail(f"dtype is {dtype!r}; use None or one of {FLOATS}")
+    check.optional_dtype("dtype", dtype)
     shape_of(check, "packed", packed)
     return unpack_p(packed[0], packed.scales.detach(), format_of(packed), dtype or _dtype(packed))
 
@@ -83,8 +82,7 @@ def lora(
     check.count("rank", rank)
     if isinstance(weight, Adapted):
         raise check.fail("weight has an adapter already; call merge_lora first")
-    if dtype is not None and dtype not in FLOATS:
-        raise check.fail(f"dtype is {dtype!r}; use None or one of {FLOATS}")
+    check.optional_dtype("dtype", dtype)
     *stack, height, width = shape_of(check, "weight", weight)
     device, dtype = tree.leaves(weight)[0].device, dtype or _dtype(weight)
     a = keys.fan_in_normal(key.to(device), (*stack, rank, width), dtype)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from puremoe.kernels.precision import FLOATS
 from puremoe.pure.checks import Checker
 from puremoe.pure.keys import Device
 from puremoe.pure.layer.config import MoEConfig, Params
@@ -68,8 +67,7 @@ def load_block(
     from puremoe.interop.transformers.stores import open_store
 
     check = Checker("load_block")
-    if dtype is not None and dtype not in FLOATS:
-        raise check.fail(f"dtype is {dtype!r}; use None or one of {FLOATS}")
+    check.optional_dtype("dtype", dtype)
     store = open_store(check, source, hub=True, revision=revision)
     return Block(check, store, layer, decoder).load(dtype, device, packed)
 
