@@ -1,55 +1,93 @@
-"""The activations that are fused into the expert kernels, with their derivatives."""
+"""An activation as the kernels see it: straight-line code for one hidden unit.
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+It travels as text, which ``pure/activations`` writes. Values are numbered: first the unit's parts,
+which are its columns of the pre-activation, and then the result of each step.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from puremoe.kernels.precision import cast, wide
+
+# What a formula may use. A comparison gives 1 or 0, and an extreme keeps a NaN on either side.
+UNARY = ("neg", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "floor")
+BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "eq")
+
+
+class Code(NamedTuple):
+    """``results`` are the unit, its slope for each part, and each slope's slopes.
+
+    The steps come in that order too, so a lower derivative needs only the first few.
+    """
+
+    parts: int
+    steps: tuple[tuple[Any, ...], ...]
+    results: tuple[int, ...]
+
+    def up_to(self, order: int) -> "Code":
+        results = self.results[: sum(self.parts**i for i in range(order + 1))]
+        return Code(self.parts, self.steps[: max(0, max(results) + 1 - self.parts)], results)
 
 
 class Activation(NamedTuple):
-    value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
-    backward: Callable[..., Tensor] | None = None  # Torch's one-pass ``g * slope(x)``.
+    """
+    Attributes:
+        alternates: Whether a unit's two parts are neighbours, and not one in each half of a row.
+        calls: For torch. A step is an ATen operation's name, its arguments and its keywords, in
+            which ``(i,)`` stands for a value.
+        formula: For compilers. A step is ``("number", x)``, ``("constant", slot)``, or one of
+            ``UNARY``, ``BINARY`` and ``"where"`` followed by the numbers of its operands.
+        constants: These are kept out of the formula, so that new ones compile nothing.
+    """
+
+    alternates: bool
+    calls: Code
+    formula: Code
+    constants: tuple[float, ...]
+
+    @property
+    def parts(self) -> int:
+        return self.calls.parts
+
+    def split(self, pre: Tensor) -> Sequence[Tensor]:
+        """The parts of ``pre``, in at least float32."""
+        pre = cast(pre, wide(pre.dtype))
+        return (pre[..., 0::2], pre[..., 1::2]) if self.alternates else pre.chunk(self.parts, -1)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        if self.alternates:
+            return torch.stack([*parts], -1).reshape(*parts[0].shape[:-1], 2 * parts[0].shape[-1])
+        return parts[0] if len(parts) == 1 else torch.cat([*parts], -1)
+
+    def at(self, pre: Tensor, order: int = 0) -> list[Tensor]:
+        """The results up to that derivative. They may be views of ``pre``, or of each other."""
+        return run(self.calls.up_to(order), self.split(pre))
 
 
-def _silu_slope(x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return sigmoid * (1 + x - x * sigmoid)
+def run(calls: Code, parts: Sequence[Tensor], detach: Any = Tensor.detach) -> list[Tensor]:
+    values, like = [*parts], parts[0]
+    for name, args, keywords in calls.steps:
+        args = [values[x[0]] if type(x) is tuple else x for x in args]
+        if name == "full":
+            values.append(torch.full_like(like, *args))
+        elif name == "as_float":
+            values.append(args[0].to(like.dtype))
+        else:
+            f = detach if name == "detach" else getattr(torch.ops.aten, name)
+            values.append(f(*args, **dict(keywords)))
+    return [values[i] for i in calls.results]
 
 
-def _gelu_slope(x: Tensor) -> Tensor:
-    density = (-0.5 * x.square()).exp() / math.sqrt(2 * math.pi)
-    return 0.5 * (1 + torch.erf(x / math.sqrt(2))) + x * density
+@lru_cache(256)
+def parse(text: str) -> Activation:
+    alternates, calls, formula, constants = _tuples(json.loads(text))
+    return Activation(alternates, Code(*calls), Code(*formula), constants)
 
 
-ACTIVATIONS = {
-    "silu": Activation(F.silu, _silu_slope, torch.ops.aten.silu_backward.grad_input),
-    "gelu": Activation(F.gelu, _gelu_slope, torch.ops.aten.gelu_backward.grad_input),
-    "relu": Activation(F.relu, lambda x: (x > 0).to(x.dtype)),
-    "relu2": Activation(lambda x: F.relu(x).square(), lambda x: 2 * F.relu(x)),
-}
-GATED = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-NAMES = (*GATED, *ACTIVATIONS)
-
-
-def activate(pre: Tensor, activation: str) -> Tensor:
-    """The hidden units for a pre-activation, whose gate half, if it has one, comes first."""
-    if activation not in GATED:
-        return ACTIVATIONS[activation].value(pre)
-    gate, up = pre.chunk(2, -1)
-    return ACTIVATIONS[GATED[activation]].value(gate) * up
-
-
-def activate_with_pullback(
-    pre: Tensor, activation: str
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """``activate(pre)``, and the function from its cotangent to that of ``pre``."""
-    f = ACTIVATIONS[GATED.get(activation, activation)]
-    if activation not in GATED:
-        return f.value(pre), lambda g: g * f.slope(pre)
-    gate, up = pre.chunk(2, -1)
-    opening = f.value(gate)
-    return opening * up, lambda g: torch.cat([g * up * f.slope(gate), g * opening], -1)
+def _tuples(x: Any) -> Any:
+    return (*map(_tuples, x),) if type(x) is list else x

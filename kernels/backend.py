@@ -17,7 +17,7 @@ _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
 # Each is a module of ``reference``, and of the packages of these device types.
 _JOBS = {
     "adam": ("cuda", "cpu"),
-    **dict.fromkeys(("route", "sort", "permute", "matmul", "experts"), ("cuda",)),
+    **dict.fromkeys(("route", "sort", "permute", "matmul", "experts", "tangents"), ("cuda",)),
     **dict.fromkeys(("means", "random", "sketch"), ("cuda",)),
 }
 NAMES = ("reference", *_PACKAGES)

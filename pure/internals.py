@@ -37,6 +37,8 @@ keeps_graph: Callable[[], bool] = _require("_C._autograd._get_current_graph_task
 dispatch_modes: Callable[[], int] = _require("_C._len_torch_dispatch_stack")
 copy_each: Callable[[list[Tensor], list[Tensor]], Any] = _require("_foreach_copy_")
 assert_on_device: Callable[[Tensor, str], None] = _require("_assert_async")
+# Zeros that take no memory, as autograd's own rules make them.
+hollow_zeros: Callable[..., Tensor] = _require("_efficientzerotensor")
 as_plain_tensors = _require("_C.DisableTorchFunctionSubclass")
 register_node = _require("utils._pytree.register_pytree_node")
 DispatchMode: Any = _require("utils._python_dispatch.TorchDispatchMode")
@@ -656,3 +658,23 @@ def hide_from_ddp(model: Any, names: Sequence[str]) -> None:
         "nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model"
     )
     hide(model, [*hidden, *names])
+
+
+NO_TORCH_FUNCTION = _require("_C._disabled_torch_function_impl")
+hollow_tensor: Callable[..., Any] = _require("Tensor._make_wrapper_subclass")  # It has no storage.
+_DECOMPOSITIONS = _require("_decomp.decomposition_table")
+decomposition: Callable[[Any], Any] = _DECOMPOSITIONS.get
+_run_backward = _require("autograd.graph._engine_run_backward")
+
+
+class QuietDispatchMode(DispatchMode):
+    """Its handler is not wrapped for Dynamo, which would take a second to import."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def pulled_back(y: Tensor, cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """``torch.autograd.grad`` with ``create_graph``, without the time it takes to import SymPy."""
+    return _run_backward((y,), (cotangent,), True, True, (*inputs,), True, accumulate_grad=False)

@@ -65,6 +65,7 @@ def primitive(
     vjp: Rule | None = None,
     jvp: Rule | None = None,
     unfused: Rule | None = None,
+    lends: Sequence[int] = (),
 ) -> Operation:
     """Define an operation. With no derivative rule, its results are constants.
 
@@ -81,6 +82,7 @@ def primitive(
         jvp: ``(tangents, *args) ->`` the result's tangent. An absent tangent is ``None``.
         unfused: The same function written with other primitives and torch. It runs in the
             kernel's place wherever a derivative is wanted for which there is no rule.
+        lends: The places of the results that ``jvp`` gets too, after the arguments.
 
     An operation with lists of tensors may have ``vjp`` and ``unfused``. Its ``needs`` and its
     gradients have lists in the same places.
@@ -125,7 +127,8 @@ def primitive(
     if vjp and (lists := _places(signature, "Tensor[]")):
         apply = _node_with_lists(name, call, constant, vjp, lists)
     else:
-        apply = _autograd_node(name, call, constant, forward or _keep_arguments, vjp, jvp).apply
+        rules = forward or _keep_arguments, vjp, jvp, lends
+        apply = _autograd_node(name, call, constant, *rules).apply
     if has_derivative:
         _LIBRARY.impl(qualified, kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(qualified, differentiate, "Autograd")
@@ -287,11 +290,13 @@ def _node_with_lists(name: str, op: Rule, kernel: Rule, vjp: Rule, lists: Sequen
         lengths = [len(x) if i in lists else None for i, x in enumerate(args)]
         return node.apply(modes, (*lengths,), *flat(args))
 
-    node = _autograd_node(name, op, kernel, forward, backward, None)
+    node = _autograd_node(name, op, kernel, forward, backward, None, ())
     return apply
 
 
-def _autograd_node(name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, jvp: Any) -> Any:
+def _autograd_node(
+    name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, jvp: Any, lends: Sequence[int]
+) -> Any:
     """Its first argument is the modes to run ``op`` in, or ``None`` if nothing else is watching."""
 
     def run_forward(ctx: Any, modes: _Modes | None, *args: Any) -> Any:
@@ -308,7 +313,7 @@ def _autograd_node(name: str, op: Rule, kernel: Rule, forward: Rule, vjp: Any, j
         tensors, ctx.static_residuals = _split(residuals)
         ctx.save_for_backward(*tensors)
         if jvp and modes:
-            tensors, ctx.static_args = _split(args)
+            tensors, ctx.static_args = _split([*args, *(out[i].detach() for i in lends)])
             ctx.save_for_forward(*tensors)
             ctx.reverse = modes.reverse
         ctx.single = isinstance(out, Tensor)

@@ -19,6 +19,15 @@ ACTIVATIONS = {
 }
 
 
+def every_operation(pre):
+    """With alternating columns, and all that a formula can do."""
+    a, b = pre[..., ::2], pre[..., 1::2]
+    size = 1.5 + b * b
+    smooth = a.tanh() * size.log() + (a / size).expm1() - size.log1p() * a.erf() + size**0.3
+    rough = a.clamp(-0.7, 0.8) * b.cos() + a.abs() * size.sqrt() + torch.maximum(a, b.sin())
+    return (smooth + rough + (a / 64 + 0.5).floor() * (-size).exp()) / 4
+
+
 def expert(params, e, token, activation="swiglu"):
     pre = params["up"][e] @ token + (params["up_bias"][e] if "up_bias" in params else 0)
     hidden = ACTIVATIONS.get(activation, activation)(pre)

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
-from puremoe.kernels.activations import GATED
+from puremoe.kernels.activations import Activation
 from puremoe.kernels.gpu import permute, strips
-from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
+from puremoe.kernels.gpu.products import Dispatched, Groups, Pair, Rows, Term
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Map, Program
 
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _TILE, _THREADS, _SHARED_BYTES = 256, 384, 225 << 10
-_MOST_PRODUCTS = 5  # In one program.
+_MOST_PRODUCTS = 16  # In one program.
 _THIN_ROWS = 4  # For each expert, on average. With more, the large tiles are as quick.
 
 
@@ -34,7 +35,7 @@ def can_number(matrices: int, shape: Sequence[int]) -> bool:
 
 
 class _Problem(NamedTuple):
-    """The struct of ``csrc/schedule.cuh``. Only large tiles need its last three members."""
+    """The struct of ``csrc/schedule.cuh``. Only large tiles need the members with defaults."""
 
     offsets: Buffer
     batches: int
@@ -47,6 +48,9 @@ class _Problem(NamedTuple):
     order: Buffer | None = None
     claimed: Buffer | None = None
     product: int = 0
+    second_depth: int = 0
+    second_sharers: int = 1
+    second_stacks: int = 1
 
 
 class _Epilogue(NamedTuple):
@@ -54,12 +58,27 @@ class _Epilogue(NamedTuple):
 
     type: str
     members: tuple[Any, ...]
+    defines: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, name: str, activation: str, *members: Any) -> "_Epilogue":
-        return cls(
-            f"{name}<{GATED.get(activation, activation)},{int(activation in GATED)}>", members
-        )
+    def of(cls, name: str, f: Activation, *members: Any) -> "_Epilogue":
+        """One that ends with the ``Activation`` of ``csrc/activation.cuh``."""
+        with numpy.errstate(over="ignore"):
+            bits = numpy.array(f.constants or [0], numpy.float32).view(numpy.uint32).tolist()
+        sizes = f"UNIT_PARTS={f.parts}", f"ALTERNATES={f.alternates:d}", f"CONSTANTS={len(bits)}"
+        return cls(name, (*members, *bits), (*sizes, f"FORMULA={_statements(f)}"))
+
+
+def _statements(f: Activation) -> str:
+    parts, steps, results = f.formula.up_to(1)
+    values = ["first", "last"][:parts]
+    for name, *operands in steps:
+        if name in ("number", "constant"):
+            values.append(("{}f" if name == "number" else "constants[{}].value").format(*operands))
+        else:
+            values.append(f"step::{name}({','.join(f'v{i}' for i in operands)})")
+    named = ",".join(f"v{i}={value}" for i, value in enumerate(values))
+    return f"const float {named};return {{{','.join(f'v{i}' for i in results)}}};"
 
 
 class _Lookups(NamedTuple):
@@ -115,64 +134,74 @@ class HopperGroups(Groups):
     def copies_rows(self, width: int, outer: bool) -> bool:
         return width > 4096  # Gathering costs a few percent of a product, and a copy a fixed time.
 
-    def matmul(self, rows: Buffer, weight: Weight, bias: Buffer | None = None) -> Buffer:
-        out = self.empty(weight.stacked.shape[-2])
+    def matmul(self, terms: Sequence[Term], bias: Buffer | None = None) -> Buffer:
+        out = self.empty(terms[0].weight.height)
         epilogue = _Epilogue("StoreBiased", (bias, out)) if bias else _Epilogue("Store", (out,))
-        self._along_rows(rows, weight, out.shape[-1], epilogue)
+        self._along_rows(terms, out.shape[-1], epilogue)
         return out
 
     def activate(
-        self, x: Rows, up: Weight, bias: Buffer | None, pre: Buffer | None, activation: str
+        self, terms: Sequence[Term], bias: Buffer | None, pre: Buffer | None, f: Activation
     ) -> Buffer:
-        hidden = self.empty(up.stacked.shape[-2] // (2 if activation in GATED else 1))
-        epilogue = _Epilogue.of("Activate", activation, bias, pre, hidden)
-        self._along_rows(x, up, hidden.shape[-1], epilogue)
+        height = terms[0].weight.height
+        hidden = self.empty(height // f.parts)
+        epilogue = _Epilogue.of("Activate", f, bias, pre, hidden)
+        self._along_rows(terms, height if f.alternates else hidden.shape[-1], epilogue)
         return hidden
 
     def pull_back(
-        self, dy: Rows, down: Weight, weights: Buffer, pre: Buffer, d_pre: Buffer, activation: str
+        self, terms: Sequence[Term], weights: Buffer, pre: Buffer, d_pre: Buffer, f: Activation
     ) -> tuple[Buffer, Buffer]:
-        width = down.stacked.shape[-1]
+        width = terms[0].weight.height
         hidden = self.empty(width)
         shares = self.program.empty((cdiv(width, _TILE), *self.batch, self.rows), weights.dtype)
         members = self.lookups.scales, pre, d_pre, hidden, shares, self.batches * self.rows
-        self._in_tiles(dy, down.transposed(), width, _Epilogue.of("PullBack", activation, *members))
+        self._in_tiles(terms, width, _Epilogue.of("PullBack", f, *members))
         return hidden, shares
 
-    def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
+    def outer(self, pairs: Sequence[Pair], keep: int) -> Buffer:
         groups = self.spans.shape[:-1] if self.spans else (*self.batch[:keep], self.experts)
-        matrices, shape = math.prod(groups), (a.shape[-1], b.shape[-1])
+        matrices, shape = math.prod(groups), [side.shape[-1] for side in pairs[0]]
         if not can_number(matrices, shape):
             assert not self.spans
-            return super().outer(a, b, keep)
+            return super().outer(pairs, keep)
         out = self.program.empty((*groups, *shape), self.dtype)
-        flipped = isinstance(b, Dispatched)  # Only the left operand can be gathered.
-        left, right = (b, a) if flipped else (a, b)
-        assert isinstance(right, Buffer)
-        stacks = matrices // self.experts
+        flipped = any(isinstance(b, Dispatched) for _, b in pairs)  # Only the left is gathered.
+        sides: list[Any] = [pair[::-1] if flipped else pair for pair in pairs]
+        (left, right), stacks = sides[0], matrices // self.experts
         problem = self._problem(left, right.shape[-1], self.batches // stacks, stacks)
+        problem = problem._replace(second_depth=problem.depth)
         if self.spans:
             # Each span counts as a batch of one group. With rows=0, all index the same rows.
             problem = problem._replace(offsets=self.spans, experts=1, rows=0)
             problem = problem._replace(batches=matrices, stacks=matrices, sharers=1)
         tiles = matrices * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
-        epilogue = _Epilogue("Store", (out,))
-        self._product(left, _rows(right), problem, tiles, epilogue, outer=True, flipped=flipped)
+        operands, epilogue = [(a, _rows(b)) for a, b in sides], _Epilogue("Store", (out,))
+        self._product(operands, problem, tiles, epilogue, outer=True, flipped=flipped)
         return out
 
-    def _along_rows(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
-        is_thin = self.is_thin and weight.stacked == _as_stored(weight.stacked)
-        (self._in_strips if is_thin else self._in_tiles)(x, weight, width, epilogue)
+    def _along_rows(self, terms: Sequence[Term], width: int, epilogue: _Epilogue) -> None:
+        if self.is_thin and len(terms) == 1 and not _is_flipped(terms[0].weight.stacked):
+            self._in_strips(terms[0], width, epilogue)
+        else:
+            self._in_tiles(terms, width, epilogue)
 
-    def _in_tiles(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
-        stacked, stored = weight.stacked, _as_stored(weight.stacked)
-        problem = self._problem(x, width, weight.sharers, stacked.shape[0])
-        tiles = self.most_tiles * cdiv(stacked.shape[-2], _TILE)
-        right = Map(stored, stored.shape, stored.strides)
-        self._product(x, right, problem, tiles, epilogue, outer=False, flipped=stored != stacked)
+    def _in_tiles(self, terms: Sequence[Term], width: int, epilogue: _Epilogue) -> None:
+        (x, first), (last_rows, last) = terms[0], terms[-1]
+        problem = self._problem(x, width, first.sharers, first.stacked.shape[0])._replace(
+            second_depth=last_rows.shape[-1],
+            second_sharers=last.sharers,
+            second_stacks=last.stacked.shape[0],
+        )
+        (flipped,) = {_is_flipped(term.weight.stacked) for term in terms}
+        stored = [(rows, _as_stored(weight.stacked)) for rows, weight in terms]
+        operands = [(rows, Map(w, w.shape, w.strides)) for rows, w in stored]
+        tiles = self.most_tiles * cdiv(first.height, _TILE)
+        self._product(operands, problem, tiles, epilogue, outer=False, flipped=flipped)
 
-    def _in_strips(self, x: Rows, weight: Weight, width: int, epilogue: _Epilogue) -> None:
-        stacked, split = weight.stacked, strips.split(x.shape[-1])
+    def _in_strips(self, term: Term, width: int, epilogue: _Epilogue) -> None:
+        x, (stacked, sharers) = term
+        split = strips.split(x.shape[-1])
         slots = min(self.rows, self.rows // strips.ROWS + self.experts)
         across = cdiv(cdiv(stacked.shape[-2], 16) * split, strips.WARPS)
         rows: tuple[Any, ...] = x, None, 0, 0
@@ -180,17 +209,16 @@ class HopperGroups(Groups):
             rows = x.tokens, x.sources, x.tokens.shape[-2], x.choices
         strides = [stride // 8 for stride in stacked.strides[:-1]]
         self.program.cuda(
-            self._kernel("thin_product", x, epilogue, outer=False, flipped=False),
+            self._kernel("thin_product", [x], epilogue, outer=False, flipped=False),
             *(self.batches * slots * across, 32 * strips.WARPS),
-            (*self._problem(x, width, weight.sharers, stacked.shape[0]),),
+            (*self._problem(x, width, sharers, stacked.shape[0]),),
             (*rows, stacked, *strides, slots, across, split),
             epilogue.members,
         )
 
     def _product(
         self,
-        left: Rows,
-        right: Map,
+        terms: Sequence[tuple[Rows, Map]],
         problem: _Problem,
         tiles: int,
         epilogue: _Epilogue,
@@ -199,12 +227,17 @@ class HopperGroups(Groups):
         """``tiles`` is the most that there can be."""
         claimed, order, token_of_row, _ = self.lookups
         assert self.launched < _MOST_PRODUCTS
+        operands: list[Any] = []
+        for left, right in terms:
+            if isinstance(left, Dispatched):  # Gathering needs no map.
+                operands += right, right, (left.tokens, token_of_row)
+            else:
+                operands += _rows(left), right, (left, None)
         self.program.cuda(
-            self._kernel("product", left, epilogue, **form),
+            self._kernel("product", [left for left, _ in terms], epilogue, **form),
             *(2 * min(tiles, self.program.card.multiprocessors // 2), _THREADS),
-            *(_rows(left) if isinstance(left, Buffer) else right, right),  # Gathering needs no map.
+            *operands,
             (*problem._replace(order=order, claimed=claimed, product=self.launched),),
-            (left.tokens if isinstance(left, Dispatched) else None, token_of_row),
             epilogue.members,
             shared_bytes=_SHARED_BYTES,
         )
@@ -214,21 +247,27 @@ class HopperGroups(Groups):
         return _Problem(self.offsets, self.batches, self.experts, self.rows, left.shape[-1], *sizes)
 
     def _kernel(
-        self, name: str, left: Rows, epilogue: _Epilogue, outer: bool, flipped: bool
+        self, name: str, lefts: Sequence[Rows], epilogue: _Epilogue, outer: bool, flipped: bool
     ) -> Kernel:
         defines = {
             "VALUE": C_TYPES[self.dtype],
             "PTX_TYPE": f'"{_PTX_TYPES[self.dtype]}"',
             "OUTER": int(outer),
-            "GATHER": int(isinstance(left, Dispatched)),
+            "GATHER": int(any(isinstance(left, Dispatched) for left in lefts)),
             "FLIPPED": int(flipped),
+            "TERMS": len(lefts),
             "EPILOGUE": epilogue.type,
         }
-        return Kernel("products.cu", name, (*(f"{k}={v}" for k, v in defines.items()),))
+        listed = (f"{key}={value}" for key, value in defines.items())
+        return Kernel("products.cu", name, (*listed, *epilogue.defines))
+
+
+def _is_flipped(weight: Buffer) -> bool:
+    return weight.strides[-1] != 1
 
 
 def _as_stored(weight: Buffer) -> Buffer:
-    return weight if weight.strides[-1] == 1 else weight.transposed()
+    return weight.transposed() if _is_flipped(weight) else weight
 
 
 def _is_copyable(weight: Buffer) -> bool:

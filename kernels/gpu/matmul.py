@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from puremoe.kernels.gpu import hopper, operands, permute
-from puremoe.kernels.gpu.products import Groups, Weight
+from puremoe.kernels.gpu.products import Groups, Term, Weight
 from puremoe.kernels.reference.matmul import no_squares
 from puremoe.kernels.runtime.program import Buffer, Program
 from puremoe.kernels.runtime.runner import contiguous, program
@@ -36,7 +36,7 @@ def _matmul(
 ) -> Buffer:
     kind = hopper.HopperGroups if hopper.fits(p, [rows], [weight]) else Groups
     groups = kind(p, offsets, rows.shape[-2], rows.dtype, precision)
-    out = groups.matmul(rows, Weight.of(weight, sharers))
+    out = groups.matmul([Term(rows, Weight.of(weight, sharers))])
     permute.emit_fill_spare(p, out, offsets)
     return out
 
@@ -44,7 +44,7 @@ def _matmul(
 @program
 def _outer(p: Program, a: Buffer, b: Buffer, offsets: Buffer, keep: int, precision: str) -> Buffer:
     kind = hopper.HopperGroups if hopper.fits(p, [a, b]) else Groups
-    return kind(p, offsets, a.shape[-2], a.dtype, precision).outer(a, b, keep)
+    return kind(p, offsets, a.shape[-2], a.dtype, precision).outer([(a, b)], keep)
 
 
 @program

@@ -37,3 +37,10 @@ def precision(x: Tensor) -> str:
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     return "bf16x6" if runner.card(x.device).capability == (9, 0) else "ieee"
+
+
+def stored_like(weight: Tensor, other: Tensor) -> Tensor:
+    """``weight``, with its rows contiguous if and only if those of ``other`` are."""
+    if (weight.stride(-1) == 1) == (other.stride(-1) == 1):
+        return weight
+    return weight.contiguous() if other.stride(-1) == 1 else weight.mT.contiguous().mT

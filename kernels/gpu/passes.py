@@ -7,8 +7,9 @@ the pre-activation outlive the forward pass.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from puremoe.kernels.activations import parse
 from puremoe.kernels.gpu import hopper, permute
-from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Weight
+from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Term, Weight
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.runtime.program import Buffer, Program
 
@@ -54,10 +55,10 @@ class Wanted(NamedTuple):
 def forward(p: Program, a: Operands, options: Options, save: bool) -> list[Buffer]:
     groups = _groups(p, a, [a.up_bias, a.down_bias], options)
     up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
-    pre = groups.empty(a.up.shape[-2] if save else 0)
-    rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=False)
-    hidden = groups.activate(rows, up, a.up_bias, pre if save else None, options.activation)
-    out = groups.matmul(hidden, down, a.down_bias)
+    pre, f = groups.empty(a.up.shape[-2] if save else 0), parse(options.activation)
+    rows = dispatch(groups, a.x, a, a.up.shape[-2], outer=False)
+    hidden = groups.activate([Term(rows, up)], a.up_bias, pre if save else None, f)
+    out = groups.matmul([Term(hidden, down)], a.down_bias)
     return [permute.emit_combine(p, out, a.weights, a.targets, a.sources), pre]
 
 
@@ -72,22 +73,23 @@ def backward(
 ) -> list[Buffer]:
     groups = _groups(p, a, [dy, pre], options, weights=a.weights, spans=spans)
     up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
-    d_out = _dispatch(groups, dy, a, a.down.shape[-1], outer=False)
+    d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=False)
     d_pre = pre if wanted.is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
-    hidden, shares = groups.pull_back(d_out, down, a.weights, pre, d_pre, options.activation)
+    terms = [Term(d_out, down.transposed())]
+    hidden, shares = groups.pull_back(terms, a.weights, pre, d_pre, parse(options.activation))
     dx = d_weights = d_up = d_up_bias = d_down = d_down_bias = None
     # First, so that its operands are freed before the others are allocated.
     if wanted.down == SQUARES:
         d_down = groups.squares(d_out, hidden)
     elif wanted.down:
         if isinstance(d_out, Dispatched):
-            d_out = _dispatch(groups, dy, a, a.down.shape[-1], outer=True)
-        d_down = groups.outer(d_out, hidden, wanted.keep)
+            d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=True)
+        d_down = groups.outer([(d_out, hidden)], wanted.keep)
     if wanted.down_bias:
         d_down_bias = permute.emit_expert_sums(p, dy, a.weights, a.plan, wanted.keep)
     if wanted.x or wanted.weights:
         d_weights = p.empty(a.weights.shape, a.weights.dtype) if wanted.weights else None
-        d_rows = groups.matmul(d_pre, up.transposed()) if wanted.x else groups.empty(0)
+        d_rows = groups.matmul([Term(d_pre, up.transposed())]) if wanted.x else groups.empty(0)
         sums = d_weights and (shares, d_weights)
         summed = permute.emit_combine(p, d_rows, None, a.targets, a.sources, sums)
         dx = summed if wanted.x else None
@@ -96,8 +98,8 @@ def backward(
     if wanted.up == SQUARES:
         d_up = groups.squares(d_pre, Dispatched(a.x, a.sources, a.targets.shape[-1]))
     elif wanted.up:
-        rows = _dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
-        d_up = groups.outer(d_pre, rows, wanted.keep)
+        rows = dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
+        d_up = groups.outer([(d_pre, rows)], wanted.keep)
     if wanted.up_bias:
         d_up_bias = permute.emit_expert_sums(p, d_pre, None, a.plan, wanted.keep)
     return [grad for grad in (dx, d_weights, d_up, d_up_bias, d_down, d_down_bias) if grad]
@@ -117,7 +119,7 @@ def _groups(
     return Groups(p, *sizes)
 
 
-def _dispatch(groups: Groups, x: Buffer, a: Operands, width: int, outer: bool) -> Rows:
+def dispatch(groups: Groups, x: Buffer, a: Operands, width: int, outer: bool) -> Rows:
     if groups.copies_rows(width, outer):
         return permute.emit_gather(groups.program, x, None, a.targets, a.sources)
     return Dispatched(x, a.sources, a.targets.shape[-1])

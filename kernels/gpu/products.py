@@ -1,13 +1,15 @@
 """The steps of a program that multiply groups of rows, on the Triton kernels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from puremoe.kernels.activations import GATED
+from puremoe.kernels.activations import Activation
 from puremoe.kernels.gpu import tiling
 from puremoe.kernels.gpu.tiles import gram, outer, rowwise, schedule
+from puremoe.kernels.gpu.tiles.activations import as_function
 from puremoe.kernels.runtime.launch import cdiv
 from puremoe.kernels.runtime.program import Buffer, Program
 
@@ -26,6 +28,10 @@ class Weight(NamedTuple):
             given = given._replace(shape=shape, strides=strides)
         return cls(given, sharers)
 
+    @property
+    def height(self) -> int:
+        return self.stacked.shape[-2]
+
     def transposed(self) -> "Weight":
         return Weight(self.stacked.transposed(), self.sharers)
 
@@ -43,6 +49,14 @@ class Dispatched(NamedTuple):
 
 
 Rows = Buffer | Dispatched
+Pair = tuple[Rows, Rows]
+
+
+class Term(NamedTuple):
+    """``rows @ weight.T``. A product sums one or two, with weights stored in the same order."""
+
+    rows: Rows
+    weight: Weight
 
 
 class Groups:
@@ -69,50 +83,50 @@ class Groups:
         """Whether to dispatch into memory for a product that is ``width`` wide."""
         return outer and tiling.copies_rows(width)
 
-    def matmul(self, rows: Buffer, weight: Weight, bias: Buffer | None = None) -> Buffer:
-        """``rows @ weight.T + bias``, with the spare rows left unwritten."""
-        out = self.empty(weight.stacked.shape[-2])
-        self._launch(rowwise.plain, self.tiles, rows, weight, out.shape[-1], bias, out)
+    def matmul(self, terms: Sequence[Term], bias: Buffer | None = None) -> Buffer:
+        """The terms' sum plus ``bias``, with the spare rows left unwritten."""
+        out = self.empty(terms[0].weight.height)
+        self._launch(rowwise.plain, self.tiles, terms, out.shape[-1], bias, out)
         return out
 
     def activate(
-        self, x: Rows, up: Weight, bias: Buffer | None, pre: Buffer | None, activation: str
+        self, terms: Sequence[Term], bias: Buffer | None, pre: Buffer | None, f: Activation
     ) -> Buffer:
         """The hidden units. ``pre`` receives the pre-activations."""
-        assert isinstance(x, Dispatched)
-        parts = 2 if activation in GATED else 1
-        hidden, tiles = self.empty(up.stacked.shape[-2] // parts), self.tiles
-        args = hidden.shape[-1], x.sources, x.tokens.shape[-2], x.choices, bias, pre, hidden
-        tiles = tiles._replace(n=tiles.n // parts)
-        self._launch(rowwise.activate, tiles, x.tokens, up, *args, **_constants(activation))
+        hidden = self.empty(terms[0].weight.height // f.parts)
+        tiles = tiling.for_formula(self.tiles, f.formula)
+        tiles = tiles._replace(n=tiles.n // f.parts)
+        constants, form = for_triton(f, 0)
+        args = hidden.shape[-1], bias, pre, hidden, constants
+        self._launch(rowwise.activate, tiles, terms, *args, **form)
         return hidden
 
     def pull_back(
-        self, dy: Rows, down: Weight, weights: Buffer, pre: Buffer, d_pre: Buffer, activation: str
+        self, terms: Sequence[Term], weights: Buffer, pre: Buffer, d_pre: Buffer, f: Activation
     ) -> tuple[Buffer, Buffer]:
         """Fill ``d_pre``. Gives the weighted hidden units, and shares of the weights' gradient."""
+        (dy, weight), tiles = terms[0], tiling.for_formula(self.tiles, f.formula)
         assert isinstance(dy, Dispatched)
-        width, tiles = down.stacked.shape[-1], self.tiles
-        shares = self.program.empty((cdiv(width, tiles.n), *self.batch, self.rows), weights.dtype)
-        results = self.empty(width), shares
-        sizes = *weights.shape[-2:], self.batches * self.rows
-        args = dy.sources, *sizes, weights, pre, d_pre, *results
-        constants = {"PIECE": tiles.piece, **_constants(activation)}
+        shape = cdiv(weight.height, tiles.n), *self.batch, self.rows
+        results = self.empty(weight.height), self.program.empty(shape, weights.dtype)
+        constants, form = for_triton(f, 1)
+        args = dy.sources, self.batches * self.rows, weights, pre, d_pre, *results, constants
         self._launch(
-            rowwise.pull_back, tiles, dy.tokens, down.transposed(), width, *args, **constants
+            rowwise.pull_back, tiles, terms, weight.height, *args, PIECE=tiles.piece, **form
         )
         return results
 
-    def outer(self, a: Rows, b: Rows, keep: int) -> Buffer:
-        """``a.T @ b`` in each group, summed over all but ``keep`` batch axes."""
-        height, width = a.shape[-1], b.shape[-1]
+    def outer(self, pairs: Sequence[Pair], keep: int) -> Buffer:
+        """The pairs' ``a.T @ b`` in each group, summed, also over all but ``keep`` batch axes."""
+        height, width = (side.shape[-1] for side in pairs[0])
         tiles = tiling.outer(self.dtype, self.precision, width)
         out = self.program.empty((*self.batch[:keep], self.experts, height, width), self.dtype)
         self.program.triton(
             outer.outer,
             math.prod(out.shape[:-2]) * cdiv(height, tiles.m) * cdiv(width, tiles.n),
             *(self.offsets, self.experts, math.prod(self.batch[keep:]), self.rows),
-            *(*_sides(a, b), out),
+            (*((_stored(a), _stored(b)) for a, b in pairs),),
+            *(height, width, *_tokens_and_choices(*pairs[0], *pairs[-1]), out),
             PRECISION=self.precision,
             **tiles.options(),
         )
@@ -125,7 +139,8 @@ class Groups:
         self.program.triton(
             gram.squares,
             out.size,
-            *(self.offsets, self.spans, self.experts, self.rows, *_sides(a, b), out),
+            *(self.offsets, self.spans, self.experts, self.rows),
+            *(_stored(a), a.shape[-1], _stored(b), b.shape[-1], *_tokens_and_choices(a, b), out),
             PRECISION=self.precision,
             **tiling.gram(self.dtype),
         )
@@ -135,8 +150,7 @@ class Groups:
         self,
         kernel: Any,
         tiles: tiling.Tiling,
-        a: Buffer,
-        weight: Weight,
+        terms: Sequence[Term],
         width: int,
         *args: object,
         **constants: Any,
@@ -147,28 +161,31 @@ class Groups:
             self.program.triton(
                 schedule.build_table, 1, self.offsets, self.table, *sizes, M=tiles.m
             )
-        stacked, resident = weight.stacked, tiles.resident * self.program.card.multiprocessors
+        resident = tiles.resident * self.program.card.multiprocessors
         self.program.triton(
             kernel,
             min(resident, self.most_tiles * cdiv(width, tiles.n)),
-            *(self.table, a, stacked, stacked.strides, self.experts, weight.sharers),
-            *(stacked.shape[0], width, stacked.shape[-1], *args),
+            self.table,
+            (*((_stored(x), w.stacked, w.stacked.strides, x.shape[-1]) for x, w in terms),),
+            (*((w.sharers, w.stacked.shape[0]) for _, w in terms),),
+            *(self.experts, *_tokens_and_choices(*(x for x, _ in terms)), width, *args),
             PRECISION=self.precision,
             **tiles.options(),
             **constants,
         )
 
 
-def _sides(a: Rows, b: Rows) -> list[Any]:
-    """Each one's values, sources and width; and the tokens and choices of one that is gathered."""
-    sizes, sides = (0, 1), []
-    for side in a, b:
-        if isinstance(side, Dispatched):
-            sizes = side.tokens.shape[-2], side.choices
-        stored = side[:2] if isinstance(side, Dispatched) else (side, None)
-        sides += [*stored, side.shape[-1]]
-    return [*sides, *sizes]
+def for_triton(f: Activation, order: int) -> tuple[tuple[float, ...], dict[str, Any]]:
+    """The constants, and what a kernel is compiled for."""
+    form = {"FORMULA": as_function(f.formula.up_to(order)), "PARTS": f.parts}
+    return f.constants or (0.0,), {**form, "ALTERNATES": f.alternates}
 
 
-def _constants(activation: str) -> dict[str, Any]:
-    return {"ACTIVATION": GATED.get(activation, activation), "GATED": activation in GATED}
+def _stored(rows: Rows) -> tuple[Buffer, ...]:
+    """The rows; or tokens and the rows' sources. Triton 3.6 takes no ``None`` within a tuple."""
+    return (rows.tokens, rows.sources) if isinstance(rows, Dispatched) else (rows,)
+
+
+def _tokens_and_choices(*sides: Rows) -> tuple[int, int]:
+    gathered = ((x.tokens.shape[-2], x.choices) for x in sides if isinstance(x, Dispatched))
+    return next(gathered, (0, 1))

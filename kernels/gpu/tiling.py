@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from puremoe.kernels.activations import Code
+
 
 class Tiling(NamedTuple):
     m: int
@@ -34,6 +36,12 @@ _SPLIT = Tiling(128, 128, 32, warps=8, stages=3, resident=1)
 
 def along_rows(dtype: torch.dtype, precision: str) -> Tiling:
     return _SPLIT if precision == "bf16x6" else _TILINGS[dtype.itemsize]
+
+
+def for_formula(tiles: Tiling, formula: Code) -> Tiling:
+    """A thread has the code of a step once for each of its values, and some steps are very long."""
+    is_long = any(name in ("sin", "cos", "pow") for name, *_ in formula.steps)
+    return tiles._replace(n=32) if is_long else tiles
 
 
 def outer(dtype: torch.dtype, precision: str, width: int) -> Tiling:

@@ -47,6 +47,8 @@ def bind(step: Launch, capability: tuple[int, int]) -> tuple[Any, list[Buffer | 
             constants[path] = arg
             return "constexpr"
         runtime.append(arg)
+        if isinstance(arg, float):
+            return "fp64"
         if arg.aligned if isinstance(arg, Buffer) else (arg % 16 == 0 and not varies):
             multiples.append(path)
         return f"*{_TYPES[arg.dtype]}" if isinstance(arg, Buffer) else f"i{8 * _bytes(arg)}"
@@ -89,9 +91,9 @@ def _compile(
     if binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size:
         return binary, None
     header = binary.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
-    found = re.findall(r"\.param.*? \.[ubs](\d+) .*?_param_\d+", header)
+    found = re.findall(r"\.param.*? \.[ubsf](\d+) .*?_param_\d+", header)
     return binary, [int(bits) // 8 for bits in found]
 
 
-def _bytes(arg: Buffer | int) -> int:
-    return 8 if isinstance(arg, Buffer) or arg >= 1 << 31 else 4
+def _bytes(arg: Buffer | float) -> int:
+    return 8 if isinstance(arg, Buffer | float) or arg >= 1 << 31 else 4

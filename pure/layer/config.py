@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import activations
 from puremoe.kernels.precision import FLOATS
 from puremoe.pure import keys, tree
+from puremoe.pure.activations.fusing import GATED, NAMES
 from puremoe.pure.checks import Checker
 from puremoe.pure.reprs import as_call
 from puremoe.pure.routers.capacity import Capacity, as_capacity
@@ -52,7 +52,7 @@ class MoEConfig:
         num_experts: ``E``.
         router: ``TopK`` or another callable ``(logits, *, mask, bias, key) -> Routing``.
         activation: ``"swiglu"``, ``"geglu"``, ``"reglu"``, ``"relu"``, ``"relu2"`` (squared),
-            ``"gelu"`` or ``"silu"``, which are fused; or any elementwise function, or ``Gated``.
+            ``"gelu"`` or ``"silu"``; or any elementwise function, or ``Gated``. All are fused.
         capacity: A ``Capacity``, a number of slots for each expert, or ``None`` to drop nothing.
         gate: ``LinearGate``, ``CosineGate``, or your own ``(params["router"], x) -> logits``.
         expert_bias: Give the experts ``up_bias`` and ``down_bias``.
@@ -94,7 +94,7 @@ class MoEConfig:
             check.amount("budget", self.budget)
         check.one_of("weighting", self.weighting, ("after", "before"))
         if not callable(self.activation):
-            check.one_of("activation", self.activation, activations.NAMES)
+            check.one_of("activation", self.activation, NAMES)
         if self.capacity is not None:
             as_capacity("MoEConfig", self.capacity)
         if self.shared_gate and not self.shared_hidden:
@@ -113,7 +113,7 @@ class MoEConfig:
     def parts(self) -> int:
         """How many columns of ``up`` make one hidden unit."""
         if isinstance(self.activation, str):
-            return 2 if self.activation in activations.GATED else 1
+            return 2 if self.activation in GATED else 1
         return self.activation.parts if isinstance(self.activation, Gated) else 1
 
     @property

@@ -4,16 +4,23 @@ from typing import Any
 
 from torch import Tensor
 
-from puremoe.kernels.activations import activate
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.kernels.reference.experts import Experts
+from puremoe.pure.activations.fusing import (
+    Function,
+    activate,
+    activate_and_read,
+    say_unfused,
+    text_of,
+)
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params, expert_shapes, shared_shapes
 from puremoe.pure.layer.parallel import Parallel, names
 from puremoe.pure.layer.route import needs_rows, plan_for
 from puremoe.pure.layer.stand_ins import check_stand_in
-from puremoe.pure.ops.experts import affine, experts_p
+from puremoe.pure.ops.affine import affine
+from puremoe.pure.ops.experts import experts_p
 from puremoe.pure.ops.linear import linear
 from puremoe.pure.ops.permute import combine_p, gather_p
 from puremoe.pure.routers.capacity import within_budget, within_capacity
@@ -107,22 +114,33 @@ def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoECo
     if config.weighting == "before":
         rows = on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
         return combine_p(rows, None, targets, sources)
-    if not (activation := fused_activation(config, params)):
+    if not is_fusable(config, params):
         rows = on_rows(params, gather_p(x, None, targets, sources), offsets, config)
         return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
-    return fused_experts(params, x, plan, weights, activation)
+    return through_experts(params, x, plan, weights, config.activation, config.parts)
 
 
-def fused_experts(params: Any, x: Tensor, plan: Plan, weights: Tensor, activation: str) -> Tensor:
-    """The same for a named activation, with ``weights`` in at least float32."""
-    return experts_p(Experts(x, weights, *in_order(params), *plan, activation))[0]
+def through_experts(
+    params: Any, x: Tensor, plan: Plan, weights: Tensor, f: str | Function, parts: int
+) -> Tensor:
+    """The same for the usual experts, with ``weights`` in at least float32."""
+    text, refusal = text_of(f, x, parts, params["down"].shape[-1])
+    if not text:
+        targets, sources, offsets = plan
+        rows = gather_p(x, None, targets, sources)
+        pre = affine(rows, params["up"], params.get("up_bias"), offsets)
+        hidden, text, refusal = activate_and_read(pre, f, refusal)
+        hidden = _checked(hidden, pre, parts)
+    if text:
+        return experts_p(Experts(x, weights, *in_order(params), *plan, text))[0]
+    say_unfused(refusal)
+    rows = affine(hidden, params["down"], params.get("down_bias"), offsets)
+    return combine_p(rows, weights, targets, sources)
 
 
-def fused_activation(config: MoEConfig, params: Any) -> str | None:
-    """Its name, if the experts' primitive covers the layer."""
-    is_covered = config.expert_fn is None and config.weighting == "after"
-    is_covered = is_covered and not has_stand_in(params)
-    return config.activation if is_covered and isinstance(config.activation, str) else None
+def is_fusable(config: MoEConfig, params: Any) -> bool:
+    """Whether the experts' primitive covers the layer, given an activation that it can run."""
+    return config.expert_fn is None and config.weighting == "after" and not has_stand_in(params)
 
 
 def in_order(params: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
@@ -147,7 +165,9 @@ def shared_experts(call: Call, params: Params, x: Tensor) -> Tensor:
 
 
 def _activate(pre: Tensor, config: MoEConfig) -> Tensor:
-    f = config.activation
-    hidden = activate(pre, f) if isinstance(f, str) else f(pre)
-    _check.floating("the activation's output", hidden, (len(pre), pre.shape[1] // config.parts))
+    return _checked(activate(pre, config.activation), pre, config.parts)
+
+
+def _checked(hidden: Tensor, pre: Tensor, parts: int) -> Tensor:
+    _check.floating("the activation's output", hidden, (len(pre), pre.shape[1] // parts))
     return cast(hidden, pre.dtype)  # Autocast runs some functions in float32.

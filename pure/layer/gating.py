@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from puremoe.kernels.activations import activate
+from puremoe.pure.activations.fusing import activate
 from puremoe.pure.checks import Checker
 
 
@@ -23,14 +23,11 @@ class GLU:
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if self.limit is None:
-            return self._open(gate) * up
+            return activate(gate, self.act) * up
         up = up.clamp(-self.limit, self.limit)
         if self.clamps_first:
-            return self._open(gate.clamp(max=self.limit)) * up
-        return self._open(gate).clamp(max=self.limit) * up
-
-    def _open(self, gate: Tensor) -> Tensor:
-        return activate(gate, self.act) if isinstance(self.act, str) else self.act(gate)
+            return activate(gate.clamp(max=self.limit), self.act) * up
+        return activate(gate, self.act).clamp(max=self.limit) * up
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from puremoe.kernels.layer import Layer
 from puremoe.kernels.precision import autocast
+from puremoe.pure.activations.fusing import text_of
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.experts import (
-    fused_activation,
     in_order,
+    is_fusable,
     ready_experts,
     shared_experts,
     weighted_sum,
@@ -102,10 +103,12 @@ def _in_a_row(
     key: Tensor | None,
 ) -> tuple[Tensor, Routing]:
     """The two halves. Where nothing stands between their primitives, autograd sees one node."""
-    activation = fused_activation(call.config, experts)
-    is_direct = is_fused(router) and drops_nothing(call.config) and call.ranks is None
-    weight = gate_weight(call, gate) if is_direct else None
-    if weight is not None and activation is not None:
+    config = call.config
+    is_direct = is_fused(router) and drops_nothing(config) and call.ranks is None
+    weight = gate_weight(call, gate) if is_direct and is_fusable(config, experts) else None
+    if weight is not None and (
+        activation := text_of(config.activation, tokens, config.parts, config.hidden)[0]
+    ):
         choice = router.operands(call.x, weight, call.mask, bias, True)
         y, *routed = layer_p(Layer(choice, *in_order(experts), activation))
         return y, as_routing(routed)

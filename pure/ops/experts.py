@@ -1,45 +1,41 @@
 """Dispatch, the experts' two products and combine, as one primitive with one fused backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from puremoe.kernels.activations import activate, activate_with_pullback
+from puremoe.kernels.activations import parse
 from puremoe.kernels.gram import SQUARES
+from puremoe.kernels.precision import cast, double
 from puremoe.kernels.reference.experts import Backward, Experts
-from puremoe.pure.ops.fused import LATER, LastUse, Results, fused
+from puremoe.kernels.reference.tangents import Curvature
+from puremoe.pure.ops.affine import affine, ones_for
+from puremoe.pure.ops.fused import LATER, LastUse, Results, SecondOrder, fused, spread
 from puremoe.pure.ops.matmul import matmul_p, outer_p, squares_p
-from puremoe.pure.ops.packed import product
 from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
-from puremoe.pure.weights import Weight
+from puremoe.pure.ops.tangents import curvature_p, direction, tangent_primitive
 
 WEIGHTS = {"up": 3, "up_bias": 2, "down": 3, "down_bias": 2}
-
-
-def affine(rows: Tensor, weight: Weight, bias: Tensor | None, offsets: Tensor) -> Tensor:
-    """Each row through its expert's matrix and bias. Spare rows give zero."""
-    out = product(rows, weight, offsets)
-    return out if bias is None else out + matmul_p(_ones(rows), bias[..., None], offsets)
-
-
-def _ones(rows: Tensor) -> Tensor:
-    return torch.ones((*rows.shape[:-1], 1), dtype=rows.dtype, device=rows.device)
+Tangents = Sequence[Tensor | None]
 
 
 def _unfused(a: Experts) -> Results:
     pre = affine(gather_p(a.x, None, a.targets, a.sources), a.up, a.up_bias, a.offsets)
-    out = affine(activate(pre, a.activation), a.down, a.down_bias, a.offsets)
+    hidden = cast(parse(a.activation).at(pre)[0], pre.dtype)
+    out = affine(hidden, a.down, a.down_bias, a.offsets)
     return combine_p(out, a.weights, a.targets, a.sources), pre
 
 
-def unfused_backward(b: Backward) -> list[Tensor]:
+def _unfused_backward(b: Backward) -> list[Tensor]:
     a, plan, offsets = b.of, (b.of.targets, b.of.sources), b.of.offsets
     rows = gather_p(a.x, None, *plan)
     pre = affine(rows, a.up, a.up_bias, offsets)  # The saved one has no derivatives.
-    hidden, pull_back = activate_with_pullback(pre, a.activation)
+    activation = parse(a.activation)
+    hidden, *slopes = (cast(x, pre.dtype) for x in activation.at(pre, 1))
     d_out = gather_p(b.d_y, a.weights, *plan)
-    d_pre = pull_back(matmul_p(d_out, a.down.mT, offsets))
+    d_hidden = matmul_p(d_out, a.down.mT, offsets)
+    d_pre = activation.join([d_hidden * slope for slope in slopes])
 
     def of_matrix(need: int, *factors: Tensor) -> Tensor:
         return squares_p(*factors) if need == SQUARES else outer_p(*factors, b.keep)
@@ -48,9 +44,9 @@ def unfused_backward(b: Backward) -> list[Tensor]:
         lambda: combine_p(matmul_p(d_pre, a.up.mT, offsets), None, *plan),
         lambda: row_dot_p(b.d_y, affine(hidden, a.down, a.down_bias, offsets), *plan),
         lambda: of_matrix(b.needs[2], d_pre, rows, offsets),
-        lambda: outer_p(d_pre, _ones(rows), offsets, b.keep).squeeze(-1),
+        lambda: outer_p(d_pre, ones_for(rows), offsets, b.keep).squeeze(-1),
         lambda: of_matrix(b.needs[4], d_out, hidden, offsets),
-        lambda: outer_p(d_out, _ones(rows), offsets, b.keep).squeeze(-1),
+        lambda: outer_p(d_out, ones_for(rows), offsets, b.keep).squeeze(-1),
     )
     return [grad() for grad, need in zip(grads, b.needs, strict=True) if need]
 
@@ -69,8 +65,64 @@ def _save(run: Callable[[Experts], Results], a: Experts) -> tuple[Results, Backw
     return (y, pre), Backward(a, LATER, pre.detach(), a.up.ndim - 3, ()), LastUse(pre, a.save)
 
 
+def _jvp(a: Experts, tangents: Tangents, pre: Tensor) -> Tensor:
+    return _tangent_p(direction(a, tangents, pre))
+
+
+def _backward_jvp(b: Backward, tangents: Tangents, t_d_y: Tensor | None) -> list[Tensor]:
+    along, needs = direction(b.of, tangents, b.pre), [min(need, 1) for need in b.needs]
+    found = curvature_p(Curvature(along, b.d_y, t_d_y, b.keep, needs))
+    return [
+        t if grad is None else 2 * (double(grad) * double(t)).sum((-2, -1))
+        for t, grad in zip(found, _squared(b), strict=True)
+    ]
+
+
+def _backward_vjp(b: Backward, cotangents: Tangents, needs: Sequence[bool]) -> list[Any]:
+    """The backward pass is the gradient of ``<d_y, y>``, whose Hessian is symmetric.
+
+    So its vjp is made of the two tangents, with the cotangents as their direction.
+    """
+    given = [
+        g
+        if grad is None or g is None
+        else cast(2 * g, grad.dtype).to(grad.device)[..., None, None] * grad
+        for g, grad in zip(cotangents, _squared(b), strict=True)
+    ]
+    a = _with_kept_axes(b.of, b.keep)
+    along = direction(a, spread(given, [i for i in range(6) if b.needs[i]], 6), b.pre)
+    wanted, grads = [i for i in range(6) if needs[i]], []
+    if wanted:
+        grads = curvature_p(Curvature(along, b.d_y, None, b.keep, [*map(int, needs[:6])]))
+    if shared := [*range(b.of.up.ndim - 3, b.keep)]:
+        grads = [g.sum(shared) if i > 1 else g for i, g in zip(wanted, grads, strict=True)]
+    return [*spread(grads, wanted, 6), _tangent_p(along) if needs[6] else None]
+
+
+def _squared(b: Backward) -> list[Tensor | None]:
+    """For each result that is a sum of squares, the gradient itself."""
+    needs = [int(need == SQUARES) for need in b.needs]
+    grads = iter(experts_backward_p(b._replace(needs=needs)) if any(needs) else ())
+    return [next(grads) if need == SQUARES else None for need in b.needs if need]
+
+
+def _with_kept_axes(a: Experts, keep: int) -> Experts:
+    """Its weights in the shapes of their gradients. Nothing is copied."""
+    own = a.up.ndim - 3
+    if keep == own:
+        return a
+
+    def widened(x: Tensor) -> Tensor:
+        spaced = x.reshape(*x.shape[:own], *[1] * (keep - own), *x.shape[own:])
+        return spaced.expand(*a.x.shape[:keep], *x.shape[own:])
+
+    return a._replace(**{k: widened(x) for k in WEIGHTS if (x := getattr(a, k)) is not None})
+
+
 # Returns the output, and for the backward pass the pre-activations.
-experts_p: Callable[[Experts], Results] = fused(
+experts_p: Callable[[Experts], Results]
+experts_backward_p: Callable[[Backward], list[Tensor]]
+experts_p, experts_backward_p = fused(
     "experts",
     Experts,
     Backward,
@@ -81,5 +133,7 @@ experts_p: Callable[[Experts], Results] = fused(
     fake=fake,
     unfused=_unfused,
     save=_save,
-    unfused_backward=unfused_backward,
+    unfused_backward=_unfused_backward,
+    second_order=SecondOrder(_jvp, _backward_jvp, _backward_vjp),
 )
+_tangent_p = tangent_primitive(experts_backward_p)

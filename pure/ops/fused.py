@@ -2,16 +2,12 @@
 
 ``torch.func`` runs every backward pass as if it were to be differentiated again, so that pass is a
 primitive too. First derivatives then take one call each way. Forward mode, and a derivative of the
-backward pass, run the unfused forms.
-
-Operands come as a named tuple, which the dispatcher sees field by field. Its first field may be
-another such tuple.
+backward pass, run the unfused forms unless the operation has a ``SecondOrder``.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +15,7 @@ from torch import Tensor
 from puremoe.kernels import backend, gram, spent
 from puremoe.kernels.precision import double
 from puremoe.pure import internals
+from puremoe.pure.ops.operands import fields, flat, packer, signature
 from puremoe.pure.primitive import Rule, Tally, fold_batch, primitive
 
 Forward = TypeVar("Forward", bound=tuple[Any, ...])
@@ -26,7 +23,6 @@ Backward = TypeVar("Backward", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
 
 LATER: Any = None  # Stands for a cotangent in what is saved.
-_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[int]: "int[]"}
 
 
 class LastUse:
@@ -54,9 +50,25 @@ class LastUse:
             or internals.dispatch_modes() > 0
             or internals.keeps_graph()
             or torch.is_grad_enabled()
+            or internals.in_forward_mode()
             or any(internals.is_recorded(g) for g in cotangents if g is not None)
         )
         return internals.unwrapped(residual) if self.is_sole else None
+
+
+class SecondOrder(NamedTuple):
+    """Rules that take and give tangents and gradients in the order of ``gradients``.
+
+    Attributes:
+        jvp: ``(operands, tangents, second result)`` gives the tangent of the first of two.
+        backward_jvp: ``(operands, tangents, the cotangent's tangent)`` gives its results' tangents.
+        backward_vjp: ``(operands, its results' cotangents, needs)`` gives gradients, and last the
+            cotangent's, which ends ``needs`` too.
+    """
+
+    jvp: Rule
+    backward_jvp: Rule
+    backward_vjp: Rule
 
 
 def fused(
@@ -73,10 +85,12 @@ def fused(
     unfused_backward: Callable[[Backward], list[Tensor]],
     rows: Callable[[Backward], Mapping[str, float]] = lambda _: {},
     kernels: ModuleType | None = None,
-) -> Callable[[Forward], Results]:
-    """Define the operation on the kernels ``forward`` and ``backward`` of the job ``name``.
+    second_order: SecondOrder | None = None,
+) -> tuple[Callable[[Forward], Results], Callable[[Backward], list[Tensor]]]:
+    """Define the operation and its backward pass, on the kernels ``forward`` and ``backward``.
 
     Args:
+        name: That of the kernels' job.
         forward: The operands, among which ``x`` has a token axis and then one more.
         backward: Those, the cotangents ``d_...`` of the first results, the residuals, and last
             ``keep`` and ``needs``. A weight's gradient keeps the first ``keep`` batch axes, and
@@ -89,8 +103,8 @@ def fused(
             average. The backward pass then gives a float64 sum for each matrix.
         kernels: Takes the place of the backends' modules.
     """
-    names, back_names = [*_fields(forward)], [*_fields(backward)]
-    pack, pack_back = _packer(forward), _packer(backward)
+    names, back_names = [*fields(forward)], [*fields(backward)]
+    pack, pack_back = packer(forward), packer(backward)
     varied, x_at = [names.index(x) for x in gradients], names.index("x")
     ranks = {names.index(x): axes for x, axes in weights.items()}
     cotangents = sum(x.startswith("d_") for x in back_names)
@@ -116,8 +130,8 @@ def fused(
         return [one(args[i], ranks.get(i), need) for i, need in pairs if need]
 
     def run_and_save(run: Rule, _: Any, *args: Any) -> tuple[Results, Sequence[Any]]:
-        out, saved, last_use = save(lambda operands: run(*_flat(operands)), pack(args))
-        return out, (last_use, *_flat(saved)[:-1])
+        out, saved, last_use = save(lambda operands: run(*flat(operands)), pack(args))
+        return out, (last_use, *flat(saved)[:-1])
 
     def vjp(needs: Sequence[Any], given: Sequence[Any], last_use: Any, *saved: Any) -> list[Any]:
         wanted = [1 if needs[i] else 0 for i in varied]
@@ -128,7 +142,7 @@ def fused(
         for i in squared:
             wanted[varied.index(i)] = gram.SQUARES
         found = spent.offering(last_use and last_use.offer(saved[-2], given), backward_op, *args)
-        grads = _spread(found, [i for i in varied if needs[i]], len(names))
+        grads = spread(found, [i for i in varied if needs[i]], len(names))
         for i in squared:
             needs[i].total, grads[i] = grads[i].sum(), None
         return grads
@@ -146,27 +160,45 @@ def fused(
     def backward_unfused(*args: Any) -> list[Tensor]:
         return unfused_backward(pack_back(args))
 
+    def jvp(tangents: Sequence[Any], *args: Any) -> Results:
+        *operands, residual = args
+        none = internals.hollow_zeros(residual.shape, dtype=residual.dtype, device=residual.device)
+        return rules.jvp(pack(operands), [tangents[i] for i in varied], residual), none
+
+    def backward_jvp(tangents: Sequence[Any], *args: Any) -> Results:
+        given = [tangents[i] for i in varied], tangents[len(names)]
+        return (*rules.backward_jvp(pack_back(args), *given),)
+
+    def backward_vjp(needs: Sequence[bool], cotangents: Sequence[Any], *args: Any) -> list[Any]:
+        places, operands = [*varied, len(names)], (*map(internals.without_ended, args),)
+        grads = rules.backward_vjp(pack_back(operands), cotangents, [needs[i] for i in places])
+        return spread(grads, places, len(args))
+
+    rules: Any = second_order
     op = primitive(
-        f"{name}({_signature(forward)}) -> ({', '.join(['Tensor'] * results)})",
+        f"{name}({signature(forward)}) -> ({', '.join(['Tensor'] * results)})",
         kernel=lambda *args: load(args[x_at]).forward(pack(args)),
         fake=lambda *args: fake(pack(args)),
         batch=batch,
         forward=run_and_save,
         vjp=vjp,
+        jvp=rules and jvp,
+        lends=[1],
         unfused=lambda *args: unfused(pack(args)),
     )
     backward_op = primitive(
-        f"{name}_backward({_signature(backward)}) -> Tensor[]",
+        f"{name}_backward({signature(backward)}) -> Tensor[]",
         kernel=lambda *args: load(args[x_at]).backward(pack_back(args)),
         fake=fake_backward,
         batch=batch_backward,
-        vjp=_vjp_through(backward_unfused),
+        vjp=backward_vjp if rules else vjp_through(backward_unfused),
+        jvp=rules and backward_jvp,
         unfused=backward_unfused,
     )
-    return lambda operands: op(*_flat(operands))
+    return lambda operands: op(*flat(operands)), lambda operands: backward_op(*flat(operands))
 
 
-def _vjp_through(unfused: Rule) -> Rule:
+def vjp_through(unfused: Rule) -> Rule:
     """The vjp rule of a backward pass, whose last argument says which results it computes."""
 
     def vjp(needs: Sequence[bool], cotangents: Sequence[Tensor | None], *args: Any) -> list[Any]:
@@ -179,37 +211,11 @@ def _vjp_through(unfused: Rule) -> Rule:
             return unfused(*(replaced.get(i, arg) for i, arg in enumerate(args[:-1])), used)
 
         _, pullback, *_ = torch.func.vjp(backward, *(args[i] for i in varied))
-        return _spread(pullback([g for g in cotangents if g is not None]), varied, len(args))
+        return spread(pullback([g for g in cotangents if g is not None]), varied, len(args))
 
     return vjp
 
 
-def _spread(grads: Sequence[Tensor], places: Sequence[int], length: int) -> list[Any]:
-    spread: list[Any] = [None] * length
-    for i, grad in zip(places, grads, strict=True):
-        spread[i] = grad
-    return spread
-
-
-def _fields(kind: Any) -> dict[str, Any]:
-    (_, first), *others = own = [*kind.__annotations__.items()]
-    return {**_fields(first), **dict(others)} if hasattr(first, "_fields") else dict(own)
-
-
-def _signature(kind: Any) -> str:
-    return ", ".join(f"{_TYPES.get(t) or t.__name__} {name}" for name, t in _fields(kind).items())
-
-
-def _flat(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    while isinstance(operands[0], tuple):
-        operands = operands[0] + operands[1:]
-    return operands
-
-
-def _packer(kind: Any) -> Callable[[Sequence[Any]], Any]:
-    """The inverse of ``_flat``."""
-    first, *others = kind.__annotations__.values()
-    if not hasattr(first, "_fields"):
-        return partial(tuple.__new__, kind)
-    pack_first, split = _packer(first), -len(others)
-    return lambda args: tuple.__new__(kind, (pack_first(args[:split]), *args[split:]))
+def spread(grads: Sequence[Tensor], places: Sequence[int], length: int) -> list[Any]:
+    found = dict(zip(places, grads, strict=True))
+    return [found.get(i) for i in range(length)]

@@ -30,10 +30,10 @@ def _save(run: Callable[[Layer], Results], a: Layer) -> tuple[Results, Backward,
 
 
 def _unfused_backward(b: Backward) -> list[Tensor]:
-    return back_in_a_row(b, route.unfused_backward, experts.unfused_backward)
+    return back_in_a_row(b, route.unfused_backward, experts.experts_backward_p)
 
 
-layer_p: Callable[[Layer], Results] = fused(
+layer_p, _ = fused(
     "layer",
     Layer,
     Backward,

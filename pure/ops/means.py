@@ -17,7 +17,7 @@ def _save(run: Callable[[Means], Results], a: Means) -> tuple[Results, Backward,
     return out, Backward(a._replace(chosen=None), LATER, out[2].detach(), 0, ()), None
 
 
-means_p: Callable[[Means], Results] = fused(
+means_p, _ = fused(
     "means",
     Means,
     Backward,

@@ -64,7 +64,8 @@ def unfused_backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
 
 
 # Returns the fields of a ``Routed``.
-route_p: Callable[[Route], Results] = fused(
+route_p: Callable[[Route], Results]
+route_p, _ = fused(
     "route",
     Route,
     Backward,

@@ -174,16 +174,18 @@ FUSED = {
     "transposed": {"is_transposed": True},
     "biases": {"has_bias": True},
     "no gate": {"has_gate": False, "act": "relu2", "has_bias": True, "is_transposed": True},
-}
-UNFUSED = {
     "alternating": {"is_concatenated": False, "is_transposed": True, "has_bias": True},
     "own gate": {"gate": clamped_gate},
+}
+UNFUSED = {
     "norm": {"norm": True, "has_bias": True},
     "learned activation": {"has_gate": False, "act": "prelu"},
 }
 LAYOUTS = FUSED | UNFUSED
+SAYS_UNFUSED = pytest.mark.filterwarnings("ignore:puremoe. the activation runs unfused")
 
 
+@SAYS_UNFUSED
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_attribute_is_honoured(name, device):
     assert runs_fused(experts_module(**LAYOUTS[name]), device) == (name in FUSED)
@@ -197,12 +199,12 @@ def test_choices_served_by_another_rank_are_skipped(name, device):
 
 
 @pytest.mark.parametrize("has_gate", [True, False])
-def test_every_activation_is_right_and_ours_are_fused(has_gate):
+@SAYS_UNFUSED
+def test_every_activation_without_parameters_is_fused(has_gate):
     others = {"F.silu": F.silu, "GELU": nn.GELU(), "tanh GELU": nn.GELU("tanh")}
     acts = {name: name for name in ACT2FN if name != "xielu"} | others | {"child": ShiftedSiLU()}
     fused = {name for name in acts if runs_fused(experts_module(acts[name], has_gate=has_gate))}
-    expected = {"silu", "swish", "gelu", "gelu_python", "relu", "F.silu", "GELU"}
-    assert fused == (expected if has_gate else {*expected, "relu2"})
+    assert acts.keys() - fused == {"prelu"}
 
 
 PATCHES = {
@@ -216,11 +218,11 @@ PATCHES = {
 
 
 @pytest.mark.parametrize("patch", PATCHES)
-def test_a_module_patched_after_its_first_call_is_no_longer_fused(patch):
+def test_a_patch_after_the_first_call_is_honoured(patch):
     module = experts_module()
     assert runs_fused(module)
     PATCHES[patch](module)
-    assert not runs_fused(module)
+    assert runs_fused(module) == ("hook" not in patch)
 
 
 def test_a_hook_on_all_modules_sees_the_activation():
@@ -237,7 +239,7 @@ def test_under_transforms(transform, name):
     matrix.check(transform, *problem(experts_module(**LAYOUTS[name]), choices=COUNT + 1))
 
 
-@pytest.mark.parametrize("name", ["plain", "transposed", "alternating"])
+@pytest.mark.parametrize("name", ["plain", "alternating", "norm"])
 def test_only_our_kernels_read_the_weights(name):
     ours, _, params, inputs = problem(experts_module(**LAYOUTS[name]))
     with Calls() as calls:

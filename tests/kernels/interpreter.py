@@ -1,12 +1,15 @@
 """Run the GPU backend's programs on the CPU: Triton interpreted, and twins for the CUDA C++."""
 
+from functools import partial
 from unittest import mock
 
+import numpy
 import torch
 from triton.runtime import interpreter
 
 from puremoe.kernels import backend
-from puremoe.kernels.gpu import experts, matmul, tiling
+from puremoe.kernels.gpu import experts, matmul, tangents, tiling
+from puremoe.kernels.gpu.tiles import activations
 from puremoe.kernels.reference import permute
 from puremoe.kernels.runtime import runner
 from puremoe.kernels.runtime.launch import Kernel
@@ -20,8 +23,15 @@ def install(monkeypatch):
     for rule in "along_rows", "outer":
         monkeypatch.setattr(tiling, rule, lambda *_: tiling.Tiling(16, 32, 16, 1, 1, piece=16))
     monkeypatch.setattr(tiling, "copies_rows", lambda width: width > 32)
-    gpu, load = {"matmul": matmul, "experts": experts}, backend.load
+    for name in "expm1", "log1p", "tanh", "pow":  # The interpreter has no libdevice.
+        monkeypatch.setattr(activations.libdevice, name, partial(in_numpy, name))
+    gpu, load = {"matmul": matmul, "experts": experts, "tangents": tangents}, backend.load
     monkeypatch.setattr(backend, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
+
+
+def in_numpy(name, *blocks):
+    data = getattr(numpy, "power" if name == "pow" else name)(*(x.handle.data for x in blocks))
+    return type(blocks[0])(interpreter.TensorHandle(data, blocks[0].dtype), blocks[0].type)
 
 
 class Interpreted:

@@ -8,16 +8,19 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import experts, matmul, means, permute, route, sketch, sort
+from puremoe.kernels.gpu import experts, matmul, means, permute, route, sketch, sort, tangents
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.kernels.reference.means import Backward as MeansBackward
 from puremoe.kernels.reference.means import Means
 from puremoe.kernels.reference.route import Backward as RouteBackward
 from puremoe.kernels.reference.route import Route, Rule
+from puremoe.kernels.reference.tangents import Curvature, Tangent
 from puremoe.kernels.runtime import binaries, nvrtc, runner
 from puremoe.kernels.runtime.launch import Kernel
 from puremoe.kernels.runtime.program import Buffer, Card
+from puremoe.pure.activations.fusing import text_of
+from tests.oracle import every_operation
 
 COMPILED, VARIANTS = [], set()
 
@@ -45,7 +48,8 @@ def compile_step(kernel, card, step=None):
 
 def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False, batch=()):
     x = torch.empty(*batch, tokens, dim, dtype=dtype)
-    up = x.new_empty(4, hidden * (2 if "glu" in activation else 1), dim)
+    parts = 2 if callable(activation) or "glu" in activation else 1
+    up, (activation, _) = x.new_empty(4, hidden * parts, dim), text_of(activation, x, parts, hidden)
     down, rule = x.new_empty(4, dim, hidden), Rule(2, "softmax", True, 1.0, plans=True)
     choice = Route(rule, x, x.new_empty(4, dim), None, None)
     logits, probs, weights, chosen, *_, targets, sources, offsets = route.forward(choice)
@@ -60,6 +64,12 @@ def layer(dtype, tokens, dim, hidden, activation="swiglu", biased=False, batch=(
     y, pre = experts.forward(a)
     experts.backward(Backward(a, y, pre, len(batch), [True, True, True, biased, True, biased]))
     return Backward(a, y, pre, len(batch), [False, False, SQUARES, False, SQUARES, False])
+
+
+def second_order(b):
+    a = b.of
+    tangents.tangent(along := Tangent(a, *a[:6], b.pre))
+    tangents.curvature(Curvature(along, b.d_y, b.d_y, 0, [x is not None for x in a[:6]]))
 
 
 def permutations(dtype, width):
@@ -88,7 +98,11 @@ if __name__ == "__main__":
         experts.backward(norms)
     experts.backward(layer(torch.bfloat16, 4096, 260, 4100))
     layer(torch.float16, 4096, 264, 4104, "gelu", biased=True)
-    layer(torch.float16, 16, 7, 5, "gelu", biased=True)
+    neighbours = layer(torch.float16, 16, 7, 5, lambda x: x[:, ::2] * x[:, 1::2], biased=True)
+    text = text_of(every_operation, neighbours.pre, 2, 5)[0]
+    second_order(neighbours._replace(of=neighbours.of._replace(activation=text)))
+    if capability == (9, 0):
+        second_order(layer(torch.bfloat16, 4096, 256, 256, every_operation))
     experts.backward(layer(torch.float64, 16, 32, 32, "reglu"))
     for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
         permutations(dtype, 7)

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 from puremoe.kernels.runtime import nvrtc
 
-TRITON = {"build_table", "plain", "activate", "pull_back", "outer", "squares"}
+TRITON = {"build_table", "plain", "activate", "pull_back", "outer", "squares", "push_forward"}
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
 CUDA |= {"sum_chunks", "finish_means", "mean_gradient", "sketch", "compare_with_sketch"}

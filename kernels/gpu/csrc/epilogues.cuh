@@ -1,6 +1,7 @@
 // What becomes of a product's results. An epilogue sees them eight at a time, already rounded, and
 // may fetch what else it needs one call ahead. Widths and columns count packs of eight values.
 #pragma once
+#include "activation.cuh"
 #include "hopper.cuh"
 
 // Eight values, kept in whole registers: splitting them early would wait for their load.
@@ -27,21 +28,6 @@ struct Spot {
     return matrix + (u64(row) * (parts * width) + (part * width + column));
   }
 };
-
-// The twins of activations.ACTIVATIONS: the value, and the slope.
-__device__ inline float2 silu(float x) {
-  float odds, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(odds) : "f"(x * -1.4426950408889634f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + odds));
-  const float value = x * sigmoid;
-  return {value, sigmoid + value * (1 - sigmoid)};
-}
-__device__ inline float2 gelu(float x) {
-  const float cdf = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
-  return {x * cdf, cdf + x * __expf(-0.5f * x * x) * 0.3989422804014327f};
-}
-__device__ inline float2 relu(float x) { return {x < 0 ? 0 : x, float(x > 0)}; }  // Keeps NaN.
-__device__ inline float2 relu2(float x) { return {relu(x).x * relu(x).x, 2 * relu(x).x}; }
 
 struct Defaults {
   static constexpr int PARTS = 1;      // How many results make one column.
@@ -91,29 +77,29 @@ struct StoreBiased : Biased<1> {
   __device__ void finish(Spot at, const Values* results, Inputs) const { *at.in(out) = *results; }
 };
 
-// pre = results + bias, and hidden = activate(pre). pre may be null. With a gate, the results'
-// boxes alternate between it and the other half.
-template <float2 Activation(float), bool Gated> struct Activate : Biased<Gated ? 2 : 1> {
-  static constexpr int PARTS = Gated ? 2 : 1;
+#ifdef FORMULA
+// pre = results + bias, and hidden = activate(pre). pre may be null. If a unit's parts lie in two
+// halves, the results' boxes come from each in turn.
+struct Activate : Biased<ALTERNATES ? 1 : UNIT_PARTS> {
   Values *pre, *hidden;
+  Activation activation;
 
-  __device__ void finish(Spot at, const Values* results, Defaults::Inputs) const {
-    float x[8];
+  __device__ void finish(Spot at, const Values* results, Inputs) const {
     for (int part = 0; pre && part < PARTS; ++part) *at.in(pre, part, PARTS) = results[part];
-    for (int i = 0; i < 8; ++i)
-      x[i] = Activation(results[0][i]).x * (Gated ? results[PARTS - 1][i] : 1);
-    *at.in(hidden) = Values(x);
+    float x[8] = {};
+    for (int i = 0; i < (ALTERNATES ? 4 : 8); ++i) x[i] = activation.of(results, i).value;
+    if (ALTERNATES) *at.in((uint2*)hidden) = {round_pair(x[0], x[1]), round_pair(x[2], x[3])};
+    else *at.in(hidden) = Values(x);
   }
 };
 
 // Everything that depends on the hidden units' cotangent, so that it is never written. The routing
 // weight's gradient is its dot with the hidden units, which are recomputed; each column of tiles
 // writes its share. d_pre may be pre itself.
-template <float2 Activation(float), bool Gated> struct PullBack : Defaults {
+struct PullBack : Defaults {
   static constexpr bool SUMS = true;
-  static constexpr int HALVES = Gated ? 2 : 1;
   struct Inputs {
-    Values pre[HALVES];
+    Values pre[UNIT_PARTS];
     float scale;
   };
   const float* scales;  // Each row's routing weight.
@@ -121,28 +107,32 @@ template <float2 Activation(float), bool Gated> struct PullBack : Defaults {
   Values *d_pre, *scaled_hidden;
   float* shares;
   i64 all_rows;
+  Activation activation;
 
+  // One of the packs of pre-activations that belong to a pack of hidden units.
+  template <class Any> __device__ static Any* pack_of(Any* pre, Spot at, int pack) {
+    return ALTERNATES ? at.in(pre, 0, 2) + (at.column + pack) : at.in(pre, pack, UNIT_PARTS);
+  }
   // Two pieces ahead, to L2: a fetch from memory would outlast its step. A whole tile at once would
   // hold up the product's own loads.
   __device__ void foresee(Spot at) const {
-    for (int half = 0; half < HALVES; ++half)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(at.in(pre, half, HALVES)));
+    for (int pack = 0; pack < (ALTERNATES ? 1 : UNIT_PARTS); ++pack)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(pack_of(pre, at, pack)));
   }
   __device__ void fetch(Spot at, Inputs& inputs) const {
-    for (int half = 0; half < HALVES; ++half) inputs.pre[half] = *at.in(pre, half, HALVES);
+    for (int pack = 0; pack < UNIT_PARTS; ++pack) inputs.pre[pack] = *pack_of(pre, at, pack);
     inputs.scale = scales[at.row];
   }
   __device__ float finish(Spot at, const Values* d_hidden, const Inputs& inputs) const {
-    float d_gate[8], d_up[8], scaled[8], dot = 0;
+    float pulled[UNIT_PARTS][8], scaled[8], dot = 0;
     for (int i = 0; i < 8; ++i) {
-      const float2 f = Activation(inputs.pre[0][i]);
-      const float up = Gated ? inputs.pre[HALVES - 1][i] : 1, hidden = f.x * up;
-      const float pulled = (*d_hidden)[i] * inputs.scale;
-      d_gate[i] = pulled * f.y * up, d_up[i] = pulled * f.x;
-      scaled[i] = hidden * inputs.scale, dot += (*d_hidden)[i] * hidden;
+      const Unit unit = activation.of(inputs.pre, i);
+      const float g = (*d_hidden)[i] * inputs.scale;
+      for (int part = 0; part < UNIT_PARTS; ++part)
+        pulled[place(i, part) / 8][place(i, part) % 8] = g * unit.slopes[part];
+      scaled[i] = unit.value * inputs.scale, dot += (*d_hidden)[i] * unit.value;
     }
-    *at.in(d_pre, 0, HALVES) = Values(d_gate);
-    if (Gated) *at.in(d_pre, 1, HALVES) = Values(d_up);
+    for (int pack = 0; pack < UNIT_PARTS; ++pack) *pack_of(d_pre, at, pack) = Values(pulled[pack]);
     *at.in(scaled_hidden) = Values(scaled);
     return dot;
   }
@@ -150,3 +140,4 @@ template <float2 Activation(float), bool Gated> struct PullBack : Defaults {
     shares[at.column / 32 * all_rows + at.row] = dot;
   }
 };
+#endif

@@ -7,10 +7,11 @@
 //   OUTER    The sum runs over a group's rows, as in a weight gradient; otherwise, along each row.
 //   GATHER   The left operand's rows are picked out of the tokens.
 //   FLIPPED  The weight is stored transposed: the one that is read, or for OUTER the result.
-//   EPILOGUE   From epilogues.cuh.
+//   TERMS    One product, or the sum of two.
+//   EPILOGUE From epilogues.cuh.
 #include "drain.cuh"
 #include "schedule.cuh"
-#if !OUTER && !FLIPPED
+#if !OUTER && !FLIPPED && TERMS == 1
 #include "thin.cuh"  // In the same module, so that a new token count compiles nothing.
 #endif
 
@@ -43,10 +44,20 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= 225 << 10, "hopper.py asks for no more");
 
+// For GATHER. Where `of_row` is null, the values are the rows themselves.
 struct Tokens {
   const Values* values;
   const int* of_row;
 };
+
+struct Term {
+  const TensorMap &left, &right;
+  Tokens tokens;
+};
+
+__device__ int steps_of(const Problem& problem, const Tile& tile, int term) {
+  return OUTER || TERMS == 1 ? u32(tile.steps) / TERMS : cdiv(problem.depth_of(term), STEP);
+}
 
 // The first of a warpgroup's 64 rows of the result. A group's last rows go to both blocks' first
 // warpgroups, which then have the tensor cores to themselves.
@@ -90,33 +101,40 @@ __device__ void claim_tiles(Shared& shared, const Problem& problem) {
   publish(Tile{});
 }
 
-__device__ void load_boxes(Shared& shared, const Problem& problem, const TensorMap& left,
-                           const TensorMap& right) {
+__device__ void load_boxes(Shared& shared, const Problem& problem, const Term* terms) {
   u32 turn = 0;
-  shared.for_each_tile([&](const Tile& tile) {
-    const int expert = tile.group % int(problem.experts);
+  const auto load_step = [&](const Tile& tile, const Term& term, int expert, int stack, int k) {
     const int sides = GATHER ? 0 : has_rows(problem, tile, 0) + has_rows(problem, tile, 1);
-    for (int step = 0; step < tile.steps; ++step, ++turn) {
-      if (pair_rank() == 0 && step == max(0, tile.steps - NOTICE)) shared.wanted.arrive(0);
-      auto& stage = shared.stages[turn % STAGES];
-      Barrier& full = shared.full[turn % STAGES];
-      shared.empty[turn % STAGES].wait(turn / STAGES - 1);
-      full.arrive_expecting(pair_rank(), (4 + sides) * BOX_BYTES);
-      const int k = step * STEP;
-      for (int side = 0; side < 2 && side < sides; ++side) {
-        const int first = first_row(tile, side);
-        const int4 at = OUTER ? rows_until(tile.end, tile.start + k, first)
-                              : rows_until(tile.end, first, k);
-        left.load(shared_address(stage.left[side]), at, full);
-      }
-      for (int i = 0; i < 2; ++i) {
-        // With two parts, boxes of gate and up alternate.
-        const int box = 2 * pair_rank() + i;
-        const int n = tile.n + box / Epilogue::PARTS * BOX + box % Epilogue::PARTS * int(problem.width);
-        const int4 at = OUTER     ? rows_until(tile.end, tile.start + k, n)
-                        : FLIPPED ? int4{n, k, expert, tile.stack}
-                                  : int4{k, n, expert, tile.stack};
-        right.load_for_pair(shared_address(stage.right[box]), at, full);
+    auto& stage = shared.stages[turn % STAGES];
+    Barrier& full = shared.full[turn % STAGES];
+    shared.empty[turn % STAGES].wait(turn / STAGES - 1);
+    full.arrive_expecting(pair_rank(), (4 + sides) * BOX_BYTES);
+    for (int side = 0; side < 2 && side < sides; ++side) {
+      const int first = first_row(tile, side);
+      const int4 at =
+          OUTER ? rows_until(tile.end, tile.start + k, first) : rows_until(tile.end, first, k);
+      term.left.load(shared_address(stage.left[side]), at, full);
+    }
+    for (int i = 0; i < 2; ++i) {
+      // With two parts, boxes of gate and up alternate.
+      const int box = 2 * pair_rank() + i, part = box % Epilogue::PARTS;
+      const int n = tile.n + box / Epilogue::PARTS * BOX + part * int(problem.width);
+      const int4 at = OUTER     ? rows_until(tile.end, tile.start + k, n)
+                      : FLIPPED ? int4{n, k, expert, stack}
+                                : int4{k, n, expert, stack};
+      term.right.load_for_pair(shared_address(stage.right[box]), at, full);
+    }
+  };
+  shared.for_each_tile([&](const Tile& tile) {
+    const int experts = problem.experts, expert = tile.group % experts;
+    const u32 notice = turn + max(0, tile.steps - NOTICE);
+#pragma unroll
+    for (int term = 0; term < TERMS; ++term) {
+      const int sharers = problem.second.sharers, stacks = problem.second.stacks;
+      const int stack = term ? tile.group / experts / sharers % stacks : tile.stack;
+      for (int step = 0, steps = steps_of(problem, tile, term); step < steps; ++step, ++turn) {
+        if (pair_rank() == 0 && turn == notice) shared.wanted.arrive(0);
+        load_step(tile, terms[term], expert, stack, step * STEP);
       }
     }
   });
@@ -124,23 +142,27 @@ __device__ void load_boxes(Shared& shared, const Problem& problem, const TensorM
 
 // Two warps fill the left operand's boxes, four rows at a time. Beside the tensor cores an
 // instruction takes five cycles, so the addresses are few, and ready before their stage is.
-__device__ void gather_rows(Shared& shared, const Problem& problem, Tokens tokens, int warp) {
+__device__ void gather_rows(Shared& shared, const Problem& problem, const Term* terms, int warp) {
   // Along rows, a warp has one box, and its addresses serve several steps. In a weight gradient it
   // has half the rows of both boxes, which the same addresses serve.
   constexpr int BOXES = OUTER ? 2 : 1, COPIES = 16 / BOXES, RUN = OUTER ? 1 : 8;
-  const u32 lane = threadIdx.x % 32, packs = u32(problem.depth) / 8;
+  const u32 lane = threadIdx.x % 32;
   const u32 corner = (OUTER ? warp * 32 * 128 : warp * BOX_BYTES) + pack_in_box(lane / 8, lane % 8);
   u32 turn = 0;
-  shared.for_each_tile([&](const Tile& tile) {
+  const auto gather_term = [&](const Tile& tile, int term) {
+    const Tokens tokens = term ? terms[TERMS - 1].tokens : terms[0].tokens;
+    const u32 packs = u32(problem.depth_of(term)) / 8;
+    const int steps = steps_of(problem, tile, term);
     const bool is_read = tile.start < tile.end && has_rows(problem, tile, OUTER ? 0 : warp);
     // Past the group's end its last row stands in: another group's might be NaN.
-    const auto look_up = [&](int row) {
-      return is_read ? tokens.of_row[min(row + int(lane), tile.end - 1)] : 0;
+    const auto look_up = [&](int first) {
+      const int row = min(first + int(lane), tile.end - 1);
+      return !is_read ? 0 : TERMS == 1 || tokens.of_row ? tokens.of_row[row] : row;
     };
     const int top = OUTER ? tile.start + warp * 32 : first_row(tile, warp);
     int token[] = {look_up(top), OUTER ? 0 : look_up(top + 32)};
 #pragma unroll 1
-    for (int first = 0; first < tile.steps; first += RUN) {
+    for (int first = 0; first < steps; first += RUN) {
       const u32 pack = u32(OUTER ? first_row(tile, 0) : first * STEP) / 8 + lane % 8;
       const char* column = (const char*)(tokens.values + pack);
       asm volatile("" : "+l"(column));  // Or it would be added to each address in parts.
@@ -153,7 +175,7 @@ __device__ void gather_rows(Shared& shared, const Problem& problem, Tokens token
       if (OUTER) token[0] = look_up(top + (first + 1) * STEP);
 #pragma unroll
       for (int step = 0; step < RUN; ++step, ++turn) {
-        if (first + step == tile.steps) break;
+        if (first + step == steps) break;
         const u32 even = shared_address(shared.stages[turn % STAGES].left) + corner;
         shared.empty[turn % STAGES].wait(turn / STAGES - 1);
 #pragma unroll
@@ -168,6 +190,10 @@ __device__ void gather_rows(Shared& shared, const Problem& problem, Tokens token
         shared.full[turn % STAGES].arrive_after_copies();
       }
     }
+  };
+  shared.for_each_tile([&](const Tile& tile) {
+#pragma unroll 1
+    for (int term = 0; term < TERMS; ++term) gather_term(tile, term);
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -220,8 +246,17 @@ __device__ void multiply(Shared& shared, const Problem& problem, const Epilogue&
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     product(const __grid_constant__ TensorMap left, const __grid_constant__ TensorMap right,
-            const __grid_constant__ Problem problem, const Tokens tokens,
-            const __grid_constant__ Epilogue epilogue) {
+            const Tokens tokens,
+#if TERMS == 2
+            const __grid_constant__ TensorMap left_2, const __grid_constant__ TensorMap right_2,
+            const Tokens tokens_2,
+#endif
+            const __grid_constant__ Problem problem, const __grid_constant__ Epilogue epilogue) {
+#if TERMS == 2
+  const Term terms[] = {{left, right, tokens}, {left_2, right_2, tokens_2}};
+#else
+  const Term terms[] = {{left, right, tokens}};
+#endif
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
@@ -237,8 +272,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    if (GATHER && warp >= 2) gather_rows(shared, problem, tokens, warp - 2);
-    else if (warp == 1 && is_elected()) load_boxes(shared, problem, left, right);
+    if (GATHER && warp >= 2) gather_rows(shared, problem, terms, warp - 2);
+    else if (warp == 1 && is_elected()) load_boxes(shared, problem, terms);
     else if (warp == 0 && pair_rank() == 0) claim_tiles(shared, problem);
     __syncwarp();
     sync_pair();  // A block's barriers must outlive the other's arrivals.

@@ -4,6 +4,8 @@
 
 constexpr int TILE = 256, STEP = 64;
 
+__device__ inline int cdiv(int a, int b) { return (u32(a) + b - 1) / b; }
+
 struct Problem {
   const int* offsets;  // [batches][experts + 1]
   i64 batches, experts, rows;
@@ -13,6 +15,11 @@ struct Problem {
   const int* order;     // [experts], largest first; not read if there is only one
   int* claimed;         // [product]: the tiles that have been taken, after each pair's first
   i64 product;
+  struct {
+    i64 depth, sharers, stacks;
+  } second;  // The same for a second term, whose steps follow the first's.
+
+  __device__ int depth_of(int term) const { return term ? second.depth : depth; }
 
   // A group's first row and its end, numbered across batches.
   __device__ int2 span(int batch, int expert) const {
@@ -28,8 +35,6 @@ struct alignas(16) Tile {
   int steps;  // Zero when no tile is left.
   short opens, closes;  // Whether a sum starts here, and whether it ends here.
 };
-
-__device__ inline int cdiv(int a, int b) { return (u32(a) + b - 1) / b; }
 
 // The row and column of a grid's index-th tile. Tiles that run together form a patch about as high
 // as it is wide, so that they share both operands in L2.
@@ -62,8 +67,8 @@ template <int Columns> struct RowTiles {
     const int first = __shfl_sync(ALL_LANES, last, owner) - down * across;
     const int2 at = in_bands(index - first, down, across);
     const int stack = group / experts / int(problem.sharers) % int(problem.stacks);
-    publish(Tile{start + at.x * TILE, end, group, stack, 0, at.y * Columns,
-                 cdiv(problem.depth, STEP), true, true});
+    const int steps = cdiv(problem.depth, STEP) + (TERMS - 1) * cdiv(problem.second.depth, STEP);
+    publish(Tile{start + at.x * TILE, end, group, stack, 0, at.y * Columns, steps, true, true});
     return true;
   }
 };
@@ -82,7 +87,7 @@ struct WeightTiles {
     const int2 at = in_bands(index % (down * across), down, across);
     for (int i = 0; i < sharers; ++i) {
       const int2 span = problem.span(stack * sharers + i, expert);
-      const int steps = max(1, cdiv(span.y - span.x, STEP));  // No rows: one step of zeros.
+      const int steps = TERMS * max(1, cdiv(span.y - span.x, STEP));  // No rows: a step of zeros.
       publish(Tile{span.x, span.y, stack * experts + expert, stack, at.x * TILE, at.y * TILE, steps,
                    i == 0, i == sharers - 1});
     }

@@ -80,18 +80,20 @@ def token_of(
 
 @triton.jit
 def next_rows(
-    x: tensor,
-    sources: tensor,
+    x: tl.tuple,
     span: tl.tuple,
     column: tensor,
     width: tensor,
     K: constexpr,
     N: constexpr,
 ) -> tensor:
-    """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN."""
+    """The next ``K`` rows of a group, and zeros past its end: what lies there may be NaN.
+
+    ``x`` holds the rows; or tokens, and the sources by which rows are gathered from them.
+    """
     start, end, k, batch, tokens, choices = span
     rows = start + k + tl.arange(0, K)
     live = rows < end
-    if sources is not None:
-        rows = token_of(sources, rows, live, batch, tokens, choices)
-    return load(x, width, rows, live, column + tl.arange(0, N), width)
+    if len(x) == 2:
+        rows = token_of(x[1], rows, live, batch, tokens, choices)
+    return load(x[0], width, rows, live, column + tl.arange(0, N), width)

@@ -14,11 +14,9 @@ def squares(
     spans: tensor,
     experts: tensor,
     rows: tensor,
-    a: tensor,
-    a_sources: tensor,
+    a: tl.tuple,
     height: tensor,
-    b: tensor,
-    b_sources: tensor,
+    b: tl.tuple,
     width: tensor,
     tokens: tensor,
     choices: tensor,
@@ -40,16 +38,15 @@ def squares(
         for j in range(0, i + 1, M):  # Both matrices are symmetric.
             first = start, end, i, batch, tokens, choices
             second = start, end, j, batch, tokens, choices
-            left = _tile(a, a_sources, first, second, height, PRECISION, M, K)
-            right = _tile(b, b_sources, first, second, width, PRECISION, M, K)
+            left = _tile(a, first, second, height, PRECISION, M, K)
+            right = _tile(b, first, second, width, PRECISION, M, K)
             total += tl.where(i == j, 1, 2) * tl.sum(left * right, 1)
     tl.store(out + group, tl.abs(tl.sum(total, 0)))
 
 
 @triton.jit
 def _tile(
-    x: tensor,
-    sources: tensor,
+    x: tl.tuple,
     first: tl.tuple,
     second: tl.tuple,
     width: tensor,
@@ -57,9 +54,9 @@ def _tile(
     M: constexpr,
     K: constexpr,
 ) -> tensor:
-    total = accumulator(x, M, M)
+    total = accumulator(x[0], M, M)
     for k in range(0, width, K):
-        left = next_rows(x, sources, first, k, width, M, K)
-        right = next_rows(x, sources, second, k, width, M, K)
+        left = next_rows(x, first, k, width, M, K)
+        right = next_rows(x, second, k, width, M, K)
         total = multiply_add(left, right.T, total, PRECISION)
     return total.to(tl.float64)

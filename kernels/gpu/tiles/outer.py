@@ -20,11 +20,8 @@ def outer(
     experts: tensor,
     summed: tensor,
     rows: tensor,
-    a: tensor,
-    a_sources: tensor,
+    pairs: tl.tuple,
     height: tensor,
-    b: tensor,
-    b_sources: tensor,
     width: tensor,
     tokens: tensor,
     choices: tensor,
@@ -34,10 +31,7 @@ def outer(
     N: constexpr,
     K: constexpr,
 ) -> None:
-    """``out[e] = a[rows of e].T @ b[rows of e]``, over ``summed`` consecutive batches.
-
-    An operand with sources holds tokens, and its rows are gathered from them.
-    """
+    """``out[e] = a[rows of e].T @ b[rows of e]``, over the pairs, and ``summed`` batches."""
     down, across = tl.cdiv(height, M), tl.cdiv(width, N)
     matrix = tl.program_id(0) // (down * across)
     row, column = in_bands(tl.program_id(0) % (down * across), down, across)
@@ -46,11 +40,12 @@ def outer(
     for i in range(summed):
         batch = matrix // experts * summed + i
         start, end = group_rows(offsets, batch * experts + matrix % experts, experts, rows)
-        for k in range(0, end - start, K):
-            span = start, end, k, batch, tokens, choices
-            left = next_rows(a, a_sources, span, m, height, K, M)
-            right = next_rows(b, b_sources, span, n, width, K, N)
-            total = multiply_add(left.T, right, total, PRECISION)
+        for term in tl.static_range(len(pairs)):
+            for k in range(0, end - start, K):
+                span = start, end, k, batch, tokens, choices
+                left = next_rows(pairs[term][0], span, m, height, K, M)
+                right = next_rows(pairs[term][1], span, n, width, K, N)
+                total = multiply_add(left.T, right, total, PRECISION)
     out += matrix.to(tl.int64) * height * width
     outs, ins = m + tl.arange(0, M), n + tl.arange(0, N // 2)
     first, second = halves(total)

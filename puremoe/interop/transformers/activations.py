@@ -1,4 +1,4 @@
-"""transformers' activations in our terms, and which of them our kernels fuse."""
+"""transformers' activations in our terms."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 from transformers import activations
 
-from puremoe.kernels.activations import GATED
 from puremoe.pure import internals
+from puremoe.pure.activations.fusing import GATED
 from puremoe.pure.layer.config import Gated
 from puremoe.pure.layer.gating import GLU
 
@@ -24,7 +24,7 @@ _GATED_FORMS = {plain: name for name, plain in GATED.items()}
 def fused_name(act: Any, *, gated: bool) -> str | None:
     """Our name for ``act(pre)``, or if gated for ``act(gate) * up``; ``None`` if in any doubt."""
     if isinstance(act, nn.Module):
-        # A fused activation is never called, so whatever was attached to it would be skipped.
+        # A named activation is never called, so whatever was attached to it would be skipped.
         if internals.has_hooks(act) or "forward" in vars(act):
             return None
         if getattr(act, "approximate", "none") != "none":

@@ -1,5 +1,6 @@
 """The function behind ``experts_implementation="puremoe"``."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from transformers.integrations.moe import _default_apply_gate
 from puremoe.interop.transformers.activations import fused_name
 from puremoe.interop.transformers.schemes import Scheme
 from puremoe.kernels.precision import autocast, cast, wide
-from puremoe.pure import tree
+from puremoe.pure import internals, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Params
-from puremoe.pure.layer.experts import fused_experts, has_stand_in
+from puremoe.pure.layer.experts import has_stand_in, through_experts
 from puremoe.pure.layer.stand_ins import check_stand_in
-from puremoe.pure.ops.experts import affine
+from puremoe.pure.ops.affine import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.weights import Packed
@@ -39,10 +40,11 @@ def run_experts(
     # Under expert parallelism, an id past the last marks a choice that another rank serves.
     chosen = cast(top_k_index, torch.int64)
     plan = Plan(*sort_p(chosen, chosen < count, count, chosen.numel()))
-    if not is_packed and (activation := _fused_activation(module)):
-        y = fused_experts(params, x, plan, weights, activation)
-    else:
+    if is_packed or _has_norm(module) or _is_watched(module):
         y = _unfused_experts(module, params, x, plan, weights, chosen)
+    else:
+        activation = _name_of_activation(module) or partial(_activate, module)
+        y = through_experts(params, x, plan, weights, activation, 2 if module.has_gate else 1)
     return cast(y, hidden_states.dtype)
 
 
@@ -87,13 +89,26 @@ def _in_fp8(module: Any, first: str, x: Tensor) -> Params:
     return {"up": up, "down": packed("down_proj", dim, hidden)}
 
 
-def _fused_activation(module: Any) -> str | None:
-    """Our name for what the module does between its products, if that is certain."""
-    if _has_norm(module):
-        return None
+def _activate(module: Any, pre: Tensor) -> Tensor:
+    """What the module does between its products."""
+    if not module.has_gate:
+        return module.act_fn(pre)
+    if not module.is_concatenated and _has_default_gate(module):  # That one expects halves.
+        return module.act_fn(pre[:, 0::2]) * pre[:, 1::2]
+    return module._apply_gate(pre)
+
+
+def _name_of_activation(module: Any) -> str | None:
+    """If it certainly has one, which saves recording it at every call."""
     if module.has_gate and not (module.is_concatenated and _has_default_gate(module)):
         return None
     return fused_name(module.act_fn, gated=module.has_gate)
+
+
+def _is_watched(module: Any) -> bool:
+    """A hook on the activation must see real values, and only those."""
+    act = getattr(module, "act_fn", None)
+    return isinstance(act, torch.nn.Module) and internals.has_hooks(act)
 
 
 def _has_default_gate(module: Any) -> bool:
@@ -111,12 +126,7 @@ def _unfused_experts(
     """Our products, with the module's own code between them."""
     targets, sources, offsets = plan
     pre = affine(gather_p(x, None, targets, sources), params["up"], params.get("up_bias"), offsets)
-    if not module.has_gate:
-        hidden = module.act_fn(pre)
-    elif not module.is_concatenated and _has_default_gate(module):  # That one expects halves.
-        hidden = module.act_fn(pre[:, 0::2]) * pre[:, 1::2]
-    else:
-        hidden = module._apply_gate(pre)
+    hidden = _activate(module, pre)
     count, width = len(offsets) - 1, pre.shape[1] // (2 if module.has_gate else 1)
     _check.floating("the activation's output", hidden, (pre.shape[0], width))
     rows = affine(cast(hidden, x.dtype), params["down"], params.get("down_bias"), offsets)

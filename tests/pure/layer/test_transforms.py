@@ -209,3 +209,44 @@ def test_a_gradient_is_one_fused_call_each_way_on_the_original_weights(depth):
         f(params, randn(*[3] * depth, 4, 5))
     assert calls.names == ["layer", "layer_backward"]
     assert {params["experts"][name].data_ptr() for name in ("up", "down")} <= calls.pointers
+
+
+SECOND_ORDER = {
+    "jvp": lambda f, p, u: torch.func.jvp(f, (p,), (u,)),
+    "jacfwd": lambda f, p, u: vmap(lambda u: torch.func.jvp(f, (p,), (u,)))(matrix.stack([u, u])),
+    "jvp of grad": lambda f, p, u: torch.func.jvp(grad(f), (p,), (u,)),
+    "grad of jvp": lambda f, p, u: grad(lambda p: torch.func.jvp(f, (p,), (u,))[1])(p),
+    "grad of grad": lambda f, p, u: grad(lambda p: matrix.dot(grad(f)(p), u))(p),
+    "double backward": lambda f, p, u: matrix.autograd_hvp(f, (p,), (u,)),
+}
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("case", SECOND_ORDER)
+def test_second_derivatives_stay_fused(case):
+    both = random_params(CONFIG), randn(4, 5)
+    with Calls() as calls:
+        SECOND_ORDER[case](lambda both: matrix.scalar(layer)(*both), both, matrix.like(both, 1))
+    assert "experts_tangent" in calls.names
+    assert not {"dispatch", "grouped_matmul", "grouped_outer", "combine"} & {*calls.names}
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("leaf", ["x", "weight", "up", "up_bias", "down", "down_bias"])
+def test_second_order_along_one_leaf(leaf, backend):
+    both = random_params(CONFIG, backend), randn(4, 5, device=backend)
+    router, experts, x = both[0]["router"], both[0]["experts"], both[1]
+
+    def gradients(f, value):
+        leaves = {**router, **experts, "x": x, leaf: value}
+        params = {
+            "router": {"weight": leaves["weight"]},
+            "experts": {k: leaves[k] for k in experts},
+        }
+        return f(params, leaves["x"])
+
+    value = {**router, **experts, "x": x}[leaf]
+    ours = grad(lambda *a: layer(*a).sum(), (0, 1))  # A constant cotangent has no tangent.
+    actual = torch.func.jvp(lambda v: gradients(ours, v), (value,), (matrix.like(value, 1),))[1]
+    u = matrix.tree_map(lambda x: matrix.like(x, 1) * (x is value), both)
+    torch.testing.assert_close(actual, matrix.autograd_hvp(lambda *a: loop(*a).sum(), both, u))
