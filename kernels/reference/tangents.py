@@ -183,5 +183,6 @@ def curvature(c: Curvature) -> list[Tensor]:
             for left, right in found[i]() if i > 1 else ():
                 total.add(rows.run, *((right, left) if i % 2 else (left, right)))
     return [
-        x.result() if i > 1 else cast(x, a[i].dtype) for i, x in zip(wanted, totals, strict=True)
-    ]  # type: ignore[union-attr]
+        x.result() if i > 1 else cast(x, (a.x, a.weights)[i].dtype)
+        for i, x in zip(wanted, totals, strict=True)
+    ]

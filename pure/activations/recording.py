@@ -101,7 +101,7 @@ class Recorder(internals.QuietDispatchMode):
         return self.on(op, op.overloadpacket.__name__, args, kwargs or {})
 
     def on(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        x = args[0] if args else None
+        x: Any = args[0] if args else None
         if name in ("zeros", "_efficientzerotensor") and (*x,) in ((), (3, self.width)):
             return self.probe(self._scalar(0, self.dtype).cells, self.dtype, len(x))
         if name in ("scalar_tensor", "lift_fresh"):

@@ -112,7 +112,7 @@ def _with_kept_axes(a: Experts, keep: int) -> Experts:
     if keep == own:
         return a
 
-    def widened(x: Tensor) -> Tensor:
+    def widened(x: Tensor) -> Any:
         spaced = x.reshape(*x.shape[:own], *[1] * (keep - own), *x.shape[own:])
         return spaced.expand(*a.x.shape[:keep], *x.shape[own:])
 

@@ -216,6 +216,6 @@ def vjp_through(unfused: Rule) -> Rule:
     return vjp
 
 
-def spread(grads: Sequence[Tensor], places: Sequence[int], length: int) -> list[Any]:
+def spread(grads: Sequence[Any], places: Sequence[int], length: int) -> list[Any]:
     found = dict(zip(places, grads, strict=True))
     return [found.get(i) for i in range(length)]

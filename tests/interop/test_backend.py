@@ -42,7 +42,7 @@ def test_logits_and_gradients_match_eager(family, device):
     model.set_experts_implementation("puremoe")
     with Calls() as calls:
         actual = run()
-    assert ("grouped_matmul" if family == "gpt_oss" else "experts") in calls.names
+    assert "experts" in calls.names
     assert max(relative_errors(actual, expected)) < MODEL_TOLERANCE
 
 
