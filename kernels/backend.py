@@ -19,6 +19,7 @@ _JOBS = {
     "adam": ("cuda", "cpu"),
     **dict.fromkeys(("route", "sort", "permute", "matmul", "experts", "tangents"), ("cuda",)),
     **dict.fromkeys(("means", "random", "sketch"), ("cuda",)),
+    "muon": ("cuda",),
 }
 NAMES = ("reference", *_PACKAGES)
 

@@ -1,47 +1,71 @@
-"""Bringing a matrix's singular values near 1, by a polynomial iteration."""
+"""The Newton-Schulz iteration in its Gram form, for float16.
 
-from collections.abc import Callable, Sequence
+A step multiplies X by P = a + b R + c R^2, where R = X X^T, so the next R is P R P. A run of steps
+can therefore stay among small symmetric matrices, and touch X only at its ends. But nothing within
+a run corrects R's rounding errors, which grow with the square of its gain, so runs are short.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
-from puremoe.kernels import dense
-from puremoe.kernels.precision import cast
+import numpy as np
 
-# ``(x, a, b, beta, alpha)`` gives ``beta * x + alpha * a @ b``.
-AddProduct = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+Matrices = TypeVar("Matrices")
+Step = tuple[float, float, float]
 
-
-def orthogonalise(
-    x: Tensor, eps: Tensor, coefficients: Sequence[float], dtype: torch.dtype | None
-) -> Tensor:
-    """The kernel. By default it iterates in bfloat16, except in float64 and on a CPU."""
-    if dtype is None:
-        dtype = x.dtype if x.is_cpu or x.dtype == torch.float64 else torch.bfloat16
-    stack = cast(normalised(x, eps), dtype).flatten(0, -3)
-    result = iterated(stack, coefficients, dense.matmul, _add_product)
-    return cast(result, x.dtype).reshape(x.shape).contiguous()
+LARGEST = 4.0  # No singular value may pass this, and after each step some reach its inverse.
+# Limits of a run, which keep its errors below those of the standard form in bfloat16. The first may
+# gain more, since a matrix of norm 1 has few large singular values.
+_MOST_STEPS, _FIRST_GAIN, _LATER_GAIN = 3, 42.0, 16.0
+_ROUNDING = 0.01  # What a step may add to the largest singular value.
 
 
-def normalised(x: Tensor, eps: Tensor) -> Tensor:
-    """``x [..., N, m, n]`` with norms of at most 1. Inside the root, ``eps [...]`` smooths zero."""
-    squares = x.square().sum((-2, -1), keepdim=True) + eps[..., None, None, None] ** 2
-    return x * squares.where(squares != 0, 1).rsqrt()
+class Products(Protocol[Matrices]):
+    def gram(self, x: Matrices) -> Matrices:
+        """``x`` times its transpose, on the shorter side."""
+
+    def commuting(
+        self, a: Matrices, b: Matrices, beta: float, alpha: float = 1.0, diagonal: float = 0.0
+    ) -> Matrices:
+        """``beta * a + alpha * a @ b + diagonal * I``, where all are symmetric."""
+
+    def apply(self, factor: Matrices, x: Matrices, is_last: bool) -> Matrices:
+        """A symmetric ``factor`` times ``x``, on the shorter side."""
 
 
-def iterated(
-    x: Tensor, coefficients: Sequence[float], product: dense.Product, add_product: AddProduct
-) -> Tensor:
-    """For each three ``coefficients``, a singular value s becomes a s + b s^3 + c s^5."""
-    is_tall = x.shape[-2] > x.shape[-1]  # The Gram matrix is taken on the shorter side.
-    x = x.mT if is_tall else x
+def in_runs(coefficients: Sequence[float]) -> list[list[Step]] | None:
+    """The steps, or ``None`` if they can take singular values too far from 1 for float16."""
+    runs: list[list[Step]] = [[]]
+    largest = gain = 1.0
     for i in range(0, len(coefficients), 3):
         a, b, c = coefficients[i : i + 3]
-        gram = dense.over_tokens(product, x.mT, x.mT)
-        x = add_product(x, add_product(gram, gram, gram, b, c), x, a, 1)
-    return x.mT if is_tall else x
+        values = np.linspace(0, largest * (1 + _ROUNDING), 1024)
+        factors = np.abs(a + b * values**2 + c * values**4)
+        largest, own = (factors * values).max(), max(factors.max(), 1.0)
+        if not 1 / LARGEST <= largest <= LARGEST:
+            return None
+        most = _FIRST_GAIN if len(runs) == 1 else _LATER_GAIN
+        if runs[-1] and (gain * own > most or len(runs[-1]) == _MOST_STEPS):
+            runs, gain = [*runs, []], 1.0
+        runs[-1].append((a, b, c))
+        gain *= own
+    return runs
 
 
-def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    # Naming the output keeps autocast away.
-    return torch.baddbmm(x, a, b, beta=beta, alpha=alpha, out=x.new_empty(x.shape))
+def in_gram_form(products: Products[Matrices], x: Matrices, runs: list[list[Step]]) -> Matrices:
+    for run in runs:
+        x = products.apply(_factor(products, products.gram(x), run), x, run is runs[-1])
+    return x
+
+
+def _factor(products: Products[Matrices], gram: Matrices, run: list[Step]) -> Matrices:
+    """The product of the run's P, from the last to the first, since the reverse loses more bits.
+
+    All but the last keep ``a`` apart, as it would swamp the rest.
+    """
+    (a, b, c), *later = run
+    if not later:
+        return products.commuting(gram, gram, b, c, a)
+    rest = products.commuting(gram, gram, b, c)
+    gram = products.commuting(products.commuting(gram, rest, a), rest, a)
+    return products.commuting(_factor(products, gram, later), rest, a)

@@ -61,7 +61,7 @@ class Around:
         self.grads, self.params, _, _, self.residuals = inputs
         self.options, self.wide, device = options, wide, self.params[0].device
         self.scale, self.skip = (
-            x.to(device) for x in _scale_and_skip(scalars, options, device, wide)
+            x.to(device) for x in scale_and_skip(scalars, options, device, wide)
         )
         place = precision.double_device(device)
         numbers = torch.cat([scalars.hyper.to(place)[..., 6:], scalars.rates.to(place)], -1)
@@ -72,12 +72,18 @@ class Around:
         g, p = self.grads[i], self.params[i]
         decay, scale, skip = like(p, self.decay, self.scale, self.skip)
         w = p.to(self.wide)
-        if self.residuals:  # One that does not round back to p is from before someone wrote p.
-            exact = w + self.residuals[i].to(p.device, self.wide)
-            w = exact.where(exact.to(p.dtype) == p, w)
+        if self.residuals:
+            exact, is_current = self.with_residual(i)
+            w = exact.where(is_current, w)
         g = (torch.where(skip, 0, g) if self.options.skip_nonfinite else g).to(self.wide) * scale
         is_coupled = self._decays(i) and not self.options.decoupled
         return g + decay * finite_part(w) if is_coupled else g, w
+
+    def with_residual(self, i: int) -> tuple[Tensor, Tensor]:
+        """The sum, and where it rounds back. Elsewhere someone has since written the parameter."""
+        p = self.params[i]
+        exact = p.to(self.wide) + self.residuals[i].to(p.device, self.wide)
+        return exact, exact.to(p.dtype) == p
 
     def after(
         self, i: int, w: Tensor, move: Tensor, old: Sequence[Tensor], state: Sequence[Tensor]
@@ -105,10 +111,7 @@ def with_moments(inputs: Columns, scalars: Scalars, options: Options) -> Iterato
     _, params, mu, nu, _ = inputs
     device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
     around = Around(inputs, scalars, options, wide)
-    place = precision.double_device(device)  # In float64, since the betas are near 1.
-    hyper, t = scalars.hyper.to(place), scalars.steps.to(place).double()[..., None] + 1
-    betas = hyper[..., :2]
-    corrections = 1 - betas**t if options.bias_correction else torch.ones_like(betas)
+    hyper, _, betas, corrections = bias_corrections(scalars, options, device)
     numbers = torch.cat([hyper[..., :4], 1 - betas, corrections], -1).to(wide).to(device).unbind(-1)
 
     def direction(g: Tensor, *moments: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -128,6 +131,19 @@ def with_moments(inputs: Columns, scalars: Scalars, options: Options) -> Iterato
         yield around.after(i, w, move, old, state)
 
 
+def bias_corrections(
+    scalars: Scalars, options: Options, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """``hyper``, the step's number, the betas and their corrections.
+
+    All are in float64, since the betas are near 1.
+    """
+    place = precision.double_device(device)
+    hyper, t = scalars.hyper.to(place), scalars.steps.to(place).double()[..., None] + 1
+    betas = hyper[..., :2]
+    return hyper, t, betas, 1 - betas**t if options.bias_correction else torch.ones_like(betas)
+
+
 def like(p: Tensor, *scalars: Tensor) -> Sequence[Tensor]:
     """With a batch axis, each has a value for each member."""
     return [x.reshape(len(x), *[1] * (p.ndim - 1)) if x.ndim else x for x in scalars]
@@ -138,7 +154,7 @@ def finite_part(x: Tensor) -> Tensor:
     return x.where(x.isfinite(), 0)
 
 
-def _scale_and_skip(
+def scale_and_skip(
     scalars: Scalars, options: Options, device: torch.device, wide: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     place = precision.double_device(device)

@@ -10,6 +10,7 @@ from puremoe.kernels.reference.adam import (
     Around,
     Options,
     Scalars,
+    bias_corrections,
     finite_part,
     like,
     root,
@@ -26,10 +27,8 @@ def pulled_back(
     """
     _, params, mu, nu, residuals = inputs
     device, wide = params[0].device, precision.wide(*dtypes(inputs)[1:])
-    around, place = Around(inputs, scalars, options, wide), precision.double_device(device)
-    hyper, t = scalars.hyper.to(place), scalars.steps.to(place).double()[..., None] + 1
-    betas = hyper[..., :2]
-    corrections = 1 - betas**t if options.bias_correction else torch.ones_like(betas)
+    around = Around(inputs, scalars, options, wide)
+    hyper, t, betas, corrections = bias_corrections(scalars, options, device)
     slopes = t * betas ** (t - 1) / corrections * options.bias_correction
     numbers = torch.cat([hyper[..., :4], 1 - betas, corrections, slopes], -1).to(wide).to(device)
     sums = [hyper.new_zeros(hyper.shape[:-1])] * (HYPERS + scalars.rates.shape[-1])
@@ -65,8 +64,7 @@ def pulled_back(
                 terms[HYPERS + rate] = terms[HYPERS + rate] - d_p * decay * finite_part(w)
             d_p = d_p + torch.where(w.isfinite(), decay * d_decayed, 0)
         if residuals:
-            is_used = (p.to(wide) + residuals[i].to(device, wide)).to(p.dtype) == p
-            d_old[-1] = d_p.where(is_used, 0)
+            d_old[-1] = d_p.where(around.with_residual(i)[1], 0)
         for k, term in terms.items():
             flat = (
                 precision.double(torch.where(skip, 0, term)).unsqueeze(-1).flatten(hyper.ndim - 1)

@@ -93,14 +93,15 @@ def prepare(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tensor | N
     return squares, jobs
 
 
-def run(call: Call, leaves: Leaves, job: Job) -> Rows:
+def run(call: Call, leaves: Leaves, job: Job, is_donated: bool = False) -> Rows:
     positions, scalars = job.group.positions, job.scalars
     if call.cuts and (axes := call.cuts[positions[0]]):
         # The scalars are replicated, and their gradients are sums over the shards that they meet.
         hyper, rates = (vary([x], axes)[0] for x in scalars[:2])
         squares = None if scalars.squares is None else vary([scalars.squares], axes)[0]
         scalars = Scalars(hyper, rates, scalars.steps, squares)
-    where = Whereabouts(call.params, leaves.structure, positions, partial(_spec, call, leaves))
+    spec = partial(_spec, call, leaves)
+    where = Whereabouts(call.params, leaves.structure, positions, spec, is_donated)
     return job.rule.apply(job.group.columns, scalars, job.options, where)
 
 

@@ -10,16 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from puremoe.kernels import adam
 from puremoe.kernels.multi_tensor import Columns, dtypes
+from puremoe.kernels.muon import momentum_in_place
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.adam import Around, Options, Scalars
-from puremoe.pure import tree
+from puremoe.kernels.reference.adam import HYPERS, Options, Scalars, scale_and_skip
+from puremoe.kernels.reference.muon import iteration_dtype
+from puremoe.pure import tracking, tree
 from puremoe.pure.checks import Checker
-from puremoe.pure.ops.orthogonal import orthogonalise_p
+from puremoe.pure.ops.orthogonal import momentum_p, orthogonalise_p
+from puremoe.pure.optim import settings
 from puremoe.pure.optim.optimizers import Optimizer, adamw, around
 from puremoe.pure.optim.partition import partition
+from puremoe.pure.optim.primitives import update
 from puremoe.pure.optim.recipe import Recipe, check_dtype, for_each_leaf
 from puremoe.pure.optim.rules import Option, Rows, Whereabouts
+from puremoe.pure.optim.step import is_transformed
 from puremoe.pure.sharding.collectives import all_to_all
 from puremoe.pure.sharding.mesh import group_of
 from puremoe.pure.sharding.specs import P, leaf_names, regroup
@@ -77,7 +83,8 @@ def muon(
             ``s`` to ``a s + b s^3 + c s^5``; or ``"polar_express"``.
         eps: A matrix is first divided by ``sqrt(its sum of squares + eps^2)``.
         dtype: The iteration's. By default it is bfloat16 on a GPU and float32 on a CPU, or
-            float64 for such parameters. Derivatives are taken in at least float32.
+            float64 for such parameters. On Hopper, the steps between a bfloat16 operand and
+            result run in float16. Derivatives are taken in at least float32.
 
     >>> optimizer, w = muon(0.1, weight_decay=0.0), torch.zeros(2, 2)
     >>> optimizer.step(w, torch.tensor([[100.0, 0.0], [0.0, 1.0]]), optimizer.init(w))[0]
@@ -185,33 +192,51 @@ class _Muon(NamedTuple):
     def apply(
         self, columns: Columns, scalars: Scalars, options: Options, where: Whereabouts
     ) -> Rows:
-        return self._rows(self._buckets(columns[1], where), columns, scalars, options)
+        buckets = self._buckets(columns[1], where)
+        return self._rows(buckets, columns, scalars, options, where.is_donated)
 
     def _rows(
-        self, buckets: list[_Bucket], columns: Columns, scalars: Scalars, options: Options
+        self,
+        buckets: list[_Bucket],
+        columns: Columns,
+        scalars: Scalars,
+        options: Options,
+        is_donated: bool,
     ) -> Iterator[tuple[int, list[Tensor]]]:
         """A bucket at a time, so that a donated step holds no second copy of the rest."""
-        mu, dtype = columns[2], wide(*dtypes(columns)[1:])
-        step, hyper = Around(columns, scalars, options, dtype), scalars.hyper.flatten()[:3]
-        share, _, eps = torch.cat([1 - hyper[:1], hyper[1:]]).to(dtype).to(mu[0].device).unbind()
+        grads, params, mu, _, residuals = columns
+        factors, skip, eps = _numbers(scalars, options, mu[0].device, wide(*dtypes(columns)[1:]))
+        carrier = self._carrier(eps, [*grads, *mu, factors])
+        advance, descend = (
+            (_advance_in_place, _descend_in_place) if is_donated else (momentum_p, update)
+        )
         for members, spec, parts in buckets:
-            entered = [step.before(i) for i in members]
-            grads = [g for g, _ in entered]
-            means = [mu[i].to(dtype).lerp(g, share) for i, g in zip(members, grads, strict=True)]
-            ahead = [
-                m.lerp(g, share) if self.nesterov else m for m, g in zip(means, grads, strict=True)
+            pairs = [
+                advance(grads[i], mu[i], factors, skip, self.nesterov, carrier) for i in members
             ]
+            ahead = [x for _, x in pairs]
             moves = _on_whole_matrices(partial(self._direction, eps, parts), ahead, spec)
-            for i, (_, w), move, mean in zip(members, entered, moves, means, strict=True):
-                yield i, step.after(i, w, move, [mu[i]], [mean])
+            height, width = _whole_shape(params[members[0]], spec)
+            scale = _SCALES[self.scale](height // parts, max(width, 1))
+            own = [[column[i] for i in members] if column else [] for column in (params, residuals)]
+            shared = _as_sgd(scalars, options, scale, members)
+            results = descend(moves, own[0], [], [], own[1], *shared)
+            for place, i in enumerate(members):
+                p, *residual = results[place :: len(members)]
+                yield i, [p, pairs[place][0], *residual]
+
+    def _carrier(self, eps: Tensor, sources: list[Tensor]) -> torch.dtype:
+        """The direction's dtype. Where it is rounded to bfloat16, only derivatives need more."""
+        is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in (eps, *sources))
+        is_rounded = iteration_dtype(eps, self.dtype) == torch.bfloat16
+        return torch.bfloat16 if is_rounded and not (is_recorded or is_transformed()) else eps.dtype
 
     def _direction(self, eps: Tensor, parts: int, x: Tensor) -> Tensor:
         count, height, width = x.shape
         if x.numel() == 0:
             return x
         blocks = x.reshape(count * parts, height // parts, width)
-        blocks = orthogonalise_p(blocks, eps, self.coefficients, self.dtype)
-        return (blocks * _SCALES[self.scale](height // parts, width)).reshape(x.shape)
+        return orthogonalise_p(blocks, eps, self.coefficients, self.dtype).reshape(x.shape)
 
     def _buckets(self, params: Sequence[Tensor], where: Whereabouts) -> list[_Bucket]:
         """Like leaves are joined until there is a matrix for each of the ranks that cut them."""
@@ -223,7 +248,7 @@ class _Muon(NamedTuple):
         for i, (p, position) in enumerate(zip(params, where.positions, strict=True)):
             spec, parts = where.spec(position), counts[position]
             cuts = _matrix_cuts(spec, p.ndim)
-            if problem := _problem(p, parts, math.prod([n for dim, _, n, _ in cuts if dim == 1])):
+            if problem := _problem(p, parts, spec):
                 name = leaf_names(where.params, "params")[position]
                 raise ValueError(f"muon.step: {name} {problem}")
             kind = tuple(p.shape), spec.dims, tuple(spec.parts.items()), parts
@@ -234,14 +259,52 @@ class _Muon(NamedTuple):
         return [*full, *filling.values()]
 
 
-def _problem(p: Tensor, parts: Any, ranks: int) -> str | None:
+def _numbers(
+    scalars: Scalars, options: Options, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The factors and the flag of ``momentum_p``, and ``eps``. All experts have the same."""
+    hyper = scalars.hyper.flatten()[:HYPERS]
+    scale, skip = scale_and_skip(scalars._replace(hyper=hyper), options, device, hyper.dtype)
+    numbers = torch.stack([scale.to(hyper.device), hyper[0], 1 - hyper[0], hyper[2]])
+    numbers = numbers.to(dtype).to(device)
+    return numbers[:3], skip.to(device) if options.skip_nonfinite else None, numbers[3]
+
+
+def _as_sgd(scalars: Scalars, options: Options, scale: float, members: list[int]) -> list[Any]:
+    """The last arguments of ``update``. A direction is used as SGD would use a gradient."""
+    decay, count, squares = scalars.hyper[..., -1], scalars.steps, scalars.squares
+    values, batch = [0.0, 0.0, 0.0, 0.0, scale, math.inf, decay], (*decay.shape,)
+    hyper = settings.stack(values, count.device, batch, for_kernel=True)
+    squares = squares.expand(batch) if squares is not None and options.skip_nonfinite else None
+    choices = [options.settings[i] for i in members] if options.settings else []
+    options = options._replace(settings=choices, bias_correction=False)
+    return [hyper, scalars.rates, count.expand(batch), squares, *options]
+
+
+def _advance_in_place(g: Tensor, mu: Tensor, factors: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    ahead = tracking.untracked(momentum_in_place, g, mu, factors, *rest)
+    tracking.inherit([ahead, mu], [[g, mu, factors]] * 2)
+    return mu, ahead
+
+
+def _descend_in_place(*args: Any) -> list[Tensor]:
+    columns, scalars, options = args[:5], Scalars(*args[5:9]), Options(*args[9:])
+    tracking.untracked(adam.update_in_place, columns, None, scalars, options)
+    for column in filter(None, columns[1:]):
+        sources = zip(columns[0], columns[1], strict=True)
+        tracking.inherit(column, [[*pair, scalars.hyper, scalars.rates] for pair in sources])
+    return [x for column in columns[1:] for x in column]
+
+
+def _problem(p: Tensor, parts: Any, spec: P) -> str | None:
     if p.ndim < 2:
         return (
             f"has shape {list(p.shape)}, and Muon takes only matrices. Give it another optimizer "
             "with partition, or use muon_adamw."
         )
-    if type(parts) is not int or parts < 1 or p.shape[-2] * ranks % parts:
-        return f"has {p.shape[-2] * ranks} rows, and parts gives {parts!r}, which must divide them"
+    height, _ = _whole_shape(p, spec)
+    if type(parts) is not int or parts < 1 or height % parts:
+        return f"has {height} rows, and parts gives {parts!r}, which must divide them"
     return None
 
 
@@ -252,6 +315,11 @@ def _matrix_cuts(spec: P, ndim: int) -> list[tuple[int, tuple[str, ...], int, in
         for dim, axes in enumerate(spec.dims)
         if axes and dim >= ndim - 2
     ]
+
+
+def _whole_shape(p: Tensor, spec: P) -> tuple[int, int]:
+    ranks = {dim: count for dim, _, count, _ in _matrix_cuts(spec, p.ndim)}
+    return p.shape[-2] * ranks.get(1, 1), p.shape[-1] * ranks.get(2, 1)
 
 
 def _on_whole_matrices(f: Callable[[Tensor], Tensor], xs: list[Tensor], spec: P) -> list[Tensor]:

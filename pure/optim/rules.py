@@ -28,6 +28,7 @@ class Whereabouts(NamedTuple):
     structure: Structure
     positions: Sequence[int]
     spec: Callable[[int], P]  # Of the leaf at a position.
+    is_donated: bool  # Whether the rule may write its results over them, by address.
 
 
 class Rule(Protocol):

@@ -125,7 +125,9 @@ def _new_values(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, 
 
 def _overwrite(call: Call, leaves: Leaves, groups: list[Group]) -> None:
     squares, jobs = prepare(call, leaves, groups)
-    in_torch = [(x.group, run(call, leaves, x)) for x in jobs if not isinstance(x.rule, Moments)]
+    in_torch = [
+        (x.group, run(call, leaves, x, True)) for x in jobs if not isinstance(x.rule, Moments)
+    ]
     for job in jobs:
         if isinstance(job.rule, Moments):
             adam.update_in_place(job.group.columns, job.group.table, job.scalars, job.options)

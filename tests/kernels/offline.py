@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import experts, matmul, means, permute, route, sketch, sort, tangents
+from puremoe.kernels.gpu import experts, matmul, means, muon, permute, route, sketch, sort, tangents
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.kernels.reference.means import Backward as MeansBackward
@@ -79,6 +79,12 @@ def permutations(dtype, width):
     permute.row_dot(x, x, indices, indices[:, 0])
 
 
+def orthogonalisation(height, width):
+    x, factors = torch.zeros(2, height, width, dtype=torch.bfloat16), torch.ones(3)
+    muon.momentum(x, x.float(), factors, None, True, x.float(), x)
+    muon.orthogonalise(x, factors[0], [3.4445, -4.775, 2.0315] * 5, x.dtype)
+
+
 if __name__ == "__main__":
     capability = divmod(int(sys.argv[1]), 10)
     card = Card(capability, 2, int(sys.argv[2]) << 10)
@@ -111,6 +117,8 @@ if __name__ == "__main__":
     matmul.grouped_matmul(rows, rows[None, :256], torch.zeros(2, dtype=torch.int32))
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     layer(torch.float32, 4096, 256, 256)
+    orthogonalisation(8, 16)
+    orthogonalisation(3, 5)
     ids = torch.zeros(4, 1, dtype=torch.int64)
     sort.sort(ids, ids == 0, 10_000, 4)
     sort.offsets(ids[:, 0], 4)

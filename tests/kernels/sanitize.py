@@ -38,6 +38,12 @@ def layer(tokens, dim, hidden, dtype, **options):
     print(tokens, dim, hidden, dtype, options, flush=True)
 
 
+def muon(*shapes):
+    params = [torch.randn(shape, device="cuda") for shape in shapes]
+    optimizer = pm.muon(1e-3, skip_nonfinite=True)
+    optimizer.step(params, [p.sin() for p in params], optimizer.init(params), donate=True)
+
+
 if __name__ == "__main__":
     layer(601, 272, 272, torch.bfloat16)
     layer(333, 272, 1104, torch.bfloat16, capacity=150, expert_bias=True)
@@ -49,6 +55,7 @@ if __name__ == "__main__":
     layer(201, 140, 133, torch.bfloat16, expert_bias=True)
     layer(9, 7, 5, torch.float64, weighting="before", capacity=3)
     layer(9, 7, 5, torch.float64, activation=torch.tanh)
+    muon((3, 8, 24), (2, 264, 520), (2, 520, 392), (3, 7, 5))
     rows = torch.randn(12, 7, dtype=torch.float64, device="cuda")
     pm.grouped_matmul(rows, rows[:10].view(2, 5, 7), torch.tensor([9, 2], device="cuda"))
     torch.cuda.synchronize()

@@ -20,7 +20,9 @@ CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
 CUDA |= {"sum_chunks", "finish_means", "mean_gradient", "sketch", "compare_with_sketch"}
 CUDA |= {"gather", "combine", "row_dot", "fill_spare"}
 CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
+CUDA |= {"momentum"}
 HOPPER = {"prepare", "product", "thin_product", "merge_groups", "merge_rows"}
+HOPPER |= {"matrix_squares", "normalise", "symmetric_product"}
 
 
 @pytest.mark.slow

@@ -66,6 +66,51 @@ def test_polar_express_brings_singular_values_nearer_to_one(dtype, device):
     assert error(coefficients="polar_express") < 0.2 < error() < 0.35
 
 
+@pytest.mark.parametrize(
+    ("size", "eps"), [(1e20, 1e-7), (3e38, 1e-7), (1e-25, 0.0), (1e-35, 1e-30), (1e30, 1e25)]
+)
+@pytest.mark.parametrize("shape", [(8, 16), (3, 5)], ids=str)
+def test_gradients_whose_squares_overflow_or_vanish(size, eps, shape, donate, device):
+    g = torch.randn(shape, device=device).sign()
+
+    def moved(size, eps):
+        optimizer, history = pm.muon(1.0, momentum=0.3, eps=eps), [size * g, -size * g]
+        return ours(optimizer, torch.zeros_like(g), history, donate=donate)[0]
+
+    expected = moved(1.0, eps / size)
+    assert (moved(size, eps) - expected).norm() < 0.1 * expected.norm()
+
+
+def test_the_slope_at_a_huge_gradient():
+    p, g = randn(2, 4, 6, dtype=F32)
+    slope = grad(lambda g, size: (ours(pm.muon(1.0), p, [g * size])[0] * p).sum())
+    assert_near(slope(g, 1e25), slope(g, 1.0), 1e-2, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_unscaling_clipping_skipping_and_masks(dtype, donate, device):
+    params, (first, second) = problem([(2, 8, 16), (8, 8)], device, 2, dtype, F32)
+    rates, mask = [torch.tensor([0.1, 0.3], device=device), 0.2], [True, False]
+    optimizer = pm.muon(rates, decay_mask=mask, max_grad_norm=0.5)
+    history = [first, [first[0], math.inf * first[1]], [9 * g for g in second]]
+    actual, state = ours(optimizer, params, history, donate=donate, loss_scale=4.0)
+    clipped = [[0.5 * g / pm.global_norm(grads) for g in grads] for grads in (first, second)]
+    assert state.count == 2
+    assert_near(state.mu, [0.05 * (0.95 * x + y) for x, y in zip(*clipped, strict=True)], 1e-4)
+    for i, lr, decay in (0, 0.1, 0.1), (1, 0.3, 0.1), (2, 0.2, 0.0):
+        p, found, *grads = ([*x[0], x[1]][i] for x in (params, actual, *clipped))
+        expected, _ = ours(pm.muon(lr, weight_decay=decay), p, grads)
+        assert (found - expected).norm() < 0.05 * (expected - p).norm()
+
+
+def test_a_derivative_does_not_change_the_step(device):
+    (p,), ((g,),) = problem([(2, 8, 16)], device, steps=1)
+    optimizer = pm.muon(0.1, dtype=BF16)
+    expected = ours(optimizer, p, [g], donate=True)
+    assert_same(ours(optimizer, p, [g]), expected)
+    assert_same(torch.func.vjp(lambda g: ours(optimizer, p, [g])[0], g)[0], expected[0])
+
+
 def test_small_steps_add_up_in_16_bits():
     (p,), history = problem([(8, 8)], steps=30, param=BF16)
     optimizer, history = pm.muon(1e-3), [history[0][0]] * 30
