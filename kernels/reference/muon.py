@@ -21,7 +21,7 @@ def momentum(
     mean: Tensor,
     ahead: Tensor,
 ) -> None:
-    """Write the results of ``advanced`` to the contiguous ``mean`` and ``ahead``, in place or not."""
+    """Write ``advanced`` to the contiguous ``mean``, maybe ``mu``, and ``ahead``."""
     results = advanced(g, mu, factors, skip, nesterov, ahead.dtype)
     ahead.copy_(results[1])
     mean.copy_(results[0])
