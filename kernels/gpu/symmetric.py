@@ -56,13 +56,14 @@ class Triangles:
         beta: float = 0.0,
         diagonal: float = 0.0,
     ) -> Buffer:
-        buffers, layouts = zip(left, right, out, strict=True)
+        operands = left, right, out
+        layouts = [layout for _, layout in operands]
         tiles = [cdiv(size, _TILE) for size in (*out[0].shape[1:], depth)]
         pairs = min(self.count * tiles[0] * tiles[1], self.program.card.multiprocessors // 2)
         factors = map(float, (alpha, beta, diagonal))
         self.program.cuda(
             *(_KERNEL, 2 * pairs, _THREADS),
-            *(Map(x, (1, *x.shape), (x.size, *x.strides)) for x in buffers),
+            *(Map(x, (1, *x.shape), (x.size, *x.strides)) for x, _ in operands),
             (self.count, *tiles, *layouts, out[0].dtype == torch.bfloat16, *factors),
             shared_bytes=_SHARED_BYTES,
         )

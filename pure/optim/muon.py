@@ -273,7 +273,8 @@ def _numbers(
 def _as_sgd(scalars: Scalars, options: Options, scale: float, members: list[int]) -> list[Any]:
     """The last arguments of ``update``. A direction is used as SGD would use a gradient."""
     decay, count, squares = scalars.hyper[..., -1], scalars.steps, scalars.squares
-    values, batch = [0.0, 0.0, 0.0, 0.0, scale, math.inf, decay], (*decay.shape,)
+    batch = (*decay.shape,)
+    values = 0.0, 0.0, 0.0, 0.0, scale, math.inf, decay  # As in ``Scalars``.
     hyper = settings.stack(values, count.device, batch, for_kernel=True)
     squares = squares.expand(batch) if squares is not None and options.skip_nonfinite else None
     choices = [options.settings[i] for i in members] if options.settings else []

@@ -7,6 +7,8 @@ from torch.func import vmap
 import puremoe as pm
 from puremoe.kernels import backend
 from puremoe.kernels.reference.random import _rounds
+from tests import matrix
+from tests.helpers import randn
 from tests.matrix import compiled
 
 # Philox-4x32-10's known answers, from the Random123 distribution: counter, key, result.
@@ -63,6 +65,22 @@ def test_the_same_in_a_loop_under_vmap_and_compiled(device):
     looped = tuple(map(torch.stack, zip(*map(draws, keys), strict=True)))
     for f in vmap(draws), compiled(vmap(draws)):
         torch.testing.assert_close(f(keys), looped, rtol=0, atol=0)
+
+
+@matrix.each_transform
+@pytest.mark.covers("Keys: `randint`, `permutation` and `categorical`")
+def test_draws_of_integers_under_transforms(transform):
+    key = pm.key(5)
+    picks, order = pm.randint(key, [4], 0, 3).tolist(), pm.permutation(key, 3).tolist()
+
+    def f(a, b):
+        certain = pm.categorical(key, 1e9 * b)
+        return pm.permutation(key, a * b, dim=1)[:, pm.randint(key, [4], 0, 3)] * certain[:, None]
+
+    def oracle(a, b):
+        return (a * b)[:, [order[i] for i in picks]] * b.argmax(1, keepdim=True)
+
+    matrix.check(transform, f, oracle, randn(2, 3), randn(2, 3))
 
 
 @pytest.mark.transforms

@@ -92,7 +92,8 @@ template <bool Deep> __device__ void add_to_right_half(Sums& sums, u32 a, u32 b,
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int k = 0; k < BOX / 16; ++k) {
-    const auto describe = [&](u32 box) { return STRIDES | (box & 0x3ffff) / 16 + k * (Deep ? 128 : 2); };
+    const u32 along = k * (Deep ? 128 : 2);
+    const auto describe = [&](u32 box) { return STRIDES | ((box & 0x3ffff) / 16 + along); };
     asm volatile(
         "{ .reg .pred keep; setp.ne.b32 keep, %66, 0;\n"
         "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
@@ -146,7 +147,9 @@ struct Held {
     const float alpha = product.alpha, beta = product.beta, diagonal = product.diagonal;
     for_each_sum<FirstBox>([&](int i) { sums.at[i] *= alpha; });
     if (product.adds())
-      for_each_sum<FirstBox>([&](int i) { sums.at[i] += beta * half::from_pair(pairs[i / 2], i % 2); });
+      for_each_sum<FirstBox>([&](int i) {
+        sums.at[i] += beta * half::from_pair(pairs[i / 2], i % 2);
+      });
     if (diagonal != 0 && tile.row == tile.column) {
       // This lane's first value lies so far to the left of the diagonal.
       const int gap = row + first_row() + lane() / 4 - tile.column - lane() % 4 * 2;
@@ -156,16 +159,20 @@ struct Held {
     }
     if (product.gives_bfloat16)
       for_each_sum<FirstBox, 2>([&](int i) {
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i / 2]) : "f"(sums.at[i + 1]), "f"(sums.at[i]));
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i / 2])
+            : "f"(sums.at[i + 1]), "f"(sums.at[i]));
       });
     else
-      for_each_sum<FirstBox, 2>([&](int i) { pairs[i / 2] = round_pair(sums.at[i], sums.at[i + 1]); });
+      for_each_sum<FirstBox, 2>([&](int i) {
+        pairs[i / 2] = round_pair(sums.at[i], sums.at[i + 1]);
+      });
   }
 
  private:
   __device__ static int first_row() { return threadIdx.x % 128 / 32 * 16; }
 
-  template <int FirstBox, int Stride = 1, class Work> __device__ static void for_each_sum(Work work) {
+  template <int FirstBox, int Stride = 1, class Work>
+  __device__ static void for_each_sum(Work work) {
 #pragma unroll
     for (int i = 32 * FirstBox; i < 32 * BOXES; i += Stride) work(i);
   }
@@ -186,7 +193,8 @@ struct Multiplier {
 
   __device__ void run() {
     product.for_each_tile([&](const Tile& tile) {
-      if (product.out == TRIANGLE && tile.first_row(side) >= tile.column + SQUARE) multiply<2>(tile);
+      const bool is_low = tile.first_row(side) >= tile.column + SQUARE;
+      if (product.out == TRIANGLE && is_low) multiply<2>(tile);
       else multiply<0>(tile);
     });
 #pragma unroll
@@ -201,6 +209,7 @@ struct Multiplier {
     if (lane() < 2) shared.empty[stage].arrive(lane());
   }
 
+  // The boxes before `FirstBox` lie below the diagonal.
   template <int FirstBox> __device__ void multiply(const Tile& tile) {
     Sums sums = {};  // Or the compiler would keep the last tile's in their registers.
     const int row = tile.first_row(side);
@@ -218,7 +227,8 @@ struct Multiplier {
           if (deep_a) deep_b ? sums.add<1, 1>(a, b, k == 0) : sums.add<1, 0>(a, b, k == 0);
           else deep_b ? sums.add<0, 1>(a, b, k == 0) : sums.add<0, 0>(a, b, k == 0);
         } else {  // The factors of a symmetric result lie alike.
-          deep_a ? add_to_right_half<1>(sums, a, b, k == 0) : add_to_right_half<0>(sums, a, b, k == 0);
+          if (deep_a) add_to_right_half<1>(sums, a, b, k == 0);
+          else add_to_right_half<0>(sums, a, b, k == 0);
         }
         sums.wait<1>();
         if (k > 0) release((step + STAGES - 1) % STAGES);
