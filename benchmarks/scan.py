@@ -1,6 +1,7 @@
 """A derivative through a training run, beside the run: ``python -m benchmarks.scan``."""
 
 import argparse
+import gc
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 
 import puremoe as pm
 from benchmarks.measuring import Shape, print_table
-from benchmarks.memory import peak_on_cpu, peak_on_gpu
+from benchmarks.memory import peak_on_cpu
 
 # The layer, and the numbers of steps. The loop that keeps everything takes only the first.
 SIZES = {
@@ -53,17 +54,26 @@ def seconds(f: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def peak_and_seconds(f: Callable[[], Any], device: str) -> tuple[int, float]:
+    if device == "cpu":  # The profiler would slow it down.
+        return peak_on_cpu(f), seconds(f)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before, taken = torch.cuda.memory_allocated(), seconds(f)
+    return torch.cuda.max_memory_allocated() - before, taken
+
+
 def rows(device: str) -> Iterator[dict[str, Any]]:
-    (shape, lengths), lr = SIZES[device], torch.tensor(1e-3, device=device)
-    peak = peak_on_gpu if device == "cuda" else peak_on_cpu
-    cases = [("A loop", unrolled, lengths[0]), *[("`scan`", pm.scan, n) for n in lengths]]
+    (shape, (short, long)), lr = SIZES[device], torch.tensor(1e-3, device=device)
+    cases = [("A loop", unrolled, short), ("`scan`", pm.scan, short), ("`scan`", pm.scan, long)]
     for name, loop, steps in cases:
         run = training(shape, device, loop, steps)
-        slope = partial(lambda run: pm.value_and_grad(run)(lr)[1], run)
-        mebibytes = peak(slope) / 2**20  # This also warms up.
-        alone, both = seconds(partial(run, lr)), seconds(slope)
-        times = {"The run, s": alone, "Its derivative, s": both, "Ratio": both / alone}
-        yield {"": name, "Steps": steps, "Peak MiB": round(mebibytes), **times}
+        alone, slope = partial(run, lr), partial(lambda run: pm.value_and_grad(run)(lr)[1], run)
+        if steps == short:  # The long case finds everything warm.
+            float(alone() + slope())
+        plain, (peak, both) = seconds(alone), peak_and_seconds(slope, device)
+        times = {"The run, s": plain, "Its derivative, s": both, "Ratio": both / plain}
+        yield {"": name, "Steps": steps, "Peak MiB": peak >> 20, **times}
 
 
 def main() -> None:

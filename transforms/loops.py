@@ -77,11 +77,18 @@ def _with_checkpoints(f: Step, init: Tree, xs: Tree, length: int, keep: int | No
     if not _is_recorded((hoisted.tensors, init, xs)):
         return _loop(f, init, xs, length)
 
-    def in_runs(carry: Tree, xs: Tree, closed: list[Tensor], length: int, keep: int) -> Any:
-        runs, outputs = [*_runs(length, keep)], []
+    is_first_pass = [True]  # In a list, which the copies of these functions share.
+
+    def in_runs(carry: Tree, xs: Tree, closed: list[Tensor], steps: int, keep: int) -> Any:
+        runs, outputs = [*_runs(steps, keep)], []
         for piece, (size, own) in zip(_split(xs, [size for size, _ in runs]), runs, strict=True):
             args = carry, piece, closed, size, own
-            carry, ys = recomputed("scan", in_runs if size > 1 else one, args, {}, True)
+            # The checks cost as much as a small step. The first pass records every step, to catch
+            # a tensor that slips in or out. Later ones compare each outermost run's end with the
+            # first's, and each run's start with the next pass, to catch an f that has a state.
+            compares = steps == length or not (is_first_pass[0] or outputs)
+            checks = compares or is_first_pass[0], compares
+            carry, ys = recomputed("scan", in_runs if size > 1 else one, args, {}, *checks)
             outputs.append(ys)
         return carry, _joined(torch.cat, outputs)
 
@@ -90,7 +97,9 @@ def _with_checkpoints(f: Step, init: Tree, xs: Tree, length: int, keep: int | No
             return _loop(g, carry, xs, 1)
 
     keep = keep or next(keep for keep in count(2) if comb(keep + 1, 2) >= length)
-    return in_runs(init, xs, hoisted.tensors, length, keep)
+    result = in_runs(init, xs, hoisted.tensors, length, keep)
+    is_first_pass[0] = False
+    return result
 
 
 def _runs(length: int, keep: int) -> Iterator[tuple[int, int]]:

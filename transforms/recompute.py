@@ -73,9 +73,17 @@ def may_recompute() -> bool:
 
 @internals.untraced
 def recomputed(
-    who: str, f: Callable[..., Tree], args: Sequence[Any], kwargs: dict[str, Any], records: bool
+    who: str,
+    f: Callable[..., Tree],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    records: bool,
+    compares: bool = True,
 ) -> Tree:
-    """Call ``f`` under ``remat``. The checks that need a record of its run may be left out."""
+    """Call ``f`` under ``remat``. The checks that need a record of its run may be left out.
+
+    So may just the one that ``compares`` it with the second run.
+    """
     if not may_recompute():
         return f(*args, **kwargs)
     # Simulated ranks are told apart by mapped tensors, which makes those arguments too.
@@ -83,11 +91,16 @@ def recomputed(
     if not any(map(is_trained, tensors)):
         return f(*args, **kwargs)
     # The mesh tracks f when it is run below, and must not take the whole call for one operation.
-    return tracking.untracked(_recorded, who, f, tensors, template, records)
+    return tracking.untracked(_recorded, who, f, tensors, template, records, compares)
 
 
 def _recorded(
-    who: str, f: Callable[..., Tree], tensors: list[Tensor], template: Template, records: bool
+    who: str,
+    f: Callable[..., Tree],
+    tensors: list[Tensor],
+    template: Template,
+    records: bool,
+    compares: bool,
 ) -> Tree:
     autocast = ambient.autocast_state({x.device for x in tensors})
     results: list[Template] = []
@@ -104,7 +117,8 @@ def _recorded(
         return outputs
 
     dtypes = {*(x.dtype for x in tensors), *(dtype for _, dtype in autocast)}
-    witness = Witness(who, dtypes, any(map(internals.is_mapped, tensors))) if records else None
+    is_mapped = any(map(internals.is_mapped, tensors))
+    witness = Witness(who, dtypes, is_mapped) if records and compares else None
     guards = _Guards(who, Fence(who, tensors, records=records), witness)
     outputs = internals.apply(_Recompute, guards, flat, *tensors)
     result = results[0].fill(outputs)

@@ -1,3 +1,4 @@
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -188,6 +189,13 @@ def test_what_would_give_a_wrong_gradient_is_refused():
     with pytest.raises(ValueError, match=r"scan: .* closes over"):
         run(lambda c: c * hidden())
     loss, settings["power"] = run(lambda c: c ** settings["power"]), 3
+    with pytest.raises(ValueError, match=r"scan: .* second run"):
+        loss.backward()
+
+
+def test_a_step_with_a_state_is_refused_though_its_results_agree():
+    w, calls = torch.zeros(2, requires_grad=True), itertools.count(1)
+    loss = pm.scan(lambda c, _: (c * next(calls), None), w, length=9)[0].sum()
     with pytest.raises(ValueError, match=r"scan: .* second run"):
         loss.backward()
 
