@@ -19,6 +19,7 @@ SIZES = {
     "cuda": (Shape(16384, 512, 512, 16, 2), (20, 1000)),
     "cpu": (Shape(1024, 128, 128, 8, 2), (20, 100)),
 }
+GRAPH = "`scan` in `cuda_graph`"
 
 
 def unrolled(f: Callable[..., Any], carry: Any, length: int) -> tuple[Any, None]:
@@ -66,14 +67,17 @@ def peak_and_seconds(f: Callable[[], Any], device: str) -> tuple[int, float]:
 def rows(device: str) -> Iterator[dict[str, Any]]:
     (shape, (short, long)), lr = SIZES[device], torch.tensor(1e-3, device=device)
     cases = [("A loop", unrolled, short), ("`scan`", pm.scan, short), ("`scan`", pm.scan, long)]
+    cases += [(GRAPH, pm.scan, short)] if device == "cuda" else []
     for name, loop, steps in cases:
         run = training(shape, device, loop, steps)
         alone, slope = partial(run, lr), partial(lambda run: pm.value_and_grad(run)(lr)[1], run)
-        if steps == short:  # The long case finds everything warm.
+        if name == GRAPH:
+            alone, slope = pm.cuda_graph(alone), pm.cuda_graph(slope)
+        for _ in range(2 if steps == short else 0):  # The long case finds everything warm.
             float(alone() + slope())
         plain, (peak, both) = seconds(alone), peak_and_seconds(slope, device)
         times = {"The run, s": plain, "Its derivative, s": both, "Ratio": both / plain}
-        yield {"": name, "Steps": steps, "Peak MiB": peak >> 20, **times}
+        yield {"": name, "Steps": steps, "Peak MiB": "" if name == GRAPH else peak >> 20, **times}
 
 
 def main() -> None:

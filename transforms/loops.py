@@ -80,7 +80,8 @@ def _with_checkpoints(f: Step, init: Tree, xs: Tree, length: int, keep: int | No
     is_first_pass = [True]  # In a list, which the copies of these functions share.
 
     def in_runs(carry: Tree, xs: Tree, closed: list[Tensor], steps: int, keep: int) -> Any:
-        runs, outputs = [*_runs(steps, keep)], []
+        runs = [*_runs(steps, keep)]
+        outputs: list[Tree] = []
         for piece, (size, own) in zip(_split(xs, [size for size, _ in runs]), runs, strict=True):
             args = carry, piece, closed, size, own
             # The checks cost as much as a small step. The first pass records every step, to catch

@@ -77,18 +77,22 @@ def pulled_back(
     return [*(x for column in zip(*rows, strict=True) for x in column), torch.stack(sums, -1)]
 
 
-def through_the_factor(sums: Tensor, scalars: Scalars) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of ``hyper``, ``rates`` and ``squares``."""
-    hyper, rates, _, squares = scalars
+def through_the_factor(
+    sums: Tensor, hyper: Tensor, squares: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of ``hyper``, the rates and ``squares``, all on the device of ``sums``.
+
+    ``hyper`` is there too, or else is one vector on the host.
+    """
     d_hyper, d_squares = sums[..., :HYPERS], None
     if squares is not None:
-        (unscale, limit), d_factor = hyper.to(sums.device)[..., 4:6].unbind(-1), sums[..., 4]
+        (unscale, limit), d_factor = hyper[..., 4:6].unbind(-1), sums[..., 4]
         norm = root(squares.to(sums.device))
         # A step that clips has the factor limit / norm.
         clips = (norm * unscale > limit) & norm.isfinite()
-        norm, limit = norm.where(clips, 1), limit.where(clips, 0)
+        norm, limit = norm.where(clips, 1), (torch.ones_like(norm) * limit).where(clips, 0)
         d_limit = (d_factor / norm).where(clips, 0)
-        d_squares = (-d_limit * limit / (2 * norm * norm)).to(squares.device)
+        d_squares = -d_limit * limit / (2 * norm * norm)
         middle = torch.stack([d_factor.where(~clips, 0), d_limit], -1)
         d_hyper = torch.cat([sums[..., :4], middle, sums[..., 6:HYPERS]], -1)
-    return d_hyper.to(hyper.device), sums[..., HYPERS:].to(rates.device), d_squares
+    return d_hyper, sums[..., HYPERS:], d_squares

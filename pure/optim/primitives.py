@@ -22,7 +22,7 @@ from puremoe.kernels.reference.adam import (
 )
 from puremoe.kernels.reference.adam_backward import pulled_back, through_the_factor
 from puremoe.pure import tree
-from puremoe.pure.internals import without_ended
+from puremoe.pure.internals import is_mapped, without_ended
 from puremoe.pure.primitive import Operation, Rule, batch_at, primitive
 
 
@@ -56,7 +56,7 @@ def _in_columns(values: Iterable[Any], columns: Columns) -> list[list[Any]]:
     return [[next(rest) for _ in column] for column in columns]
 
 
-def _update_vjp(_: Any, given: Sequence[Tensor | None], *args: Any) -> list[Any]:
+def _update_vjp(needs: Sequence[Any], given: Sequence[Tensor | None], *args: Any) -> list[Any]:
     inputs, scalars, options = _operands(args)
     count, cotangents = len(inputs[0]), _in_columns(given, inputs[1:])
     # A leaf that nothing depends on is left out, since zero times its NaN would reach the scalars.
@@ -70,8 +70,14 @@ def _update_vjp(_: Any, given: Sequence[Tensor | None], *args: Any) -> list[Any]
     *grads, sums = _pull_back(*own, *seeds, *scalars, settings, *options[1:])
     found = [dict(zip(used, x, strict=False)) for x in _in_columns(grads, own)]
     columns = [[*map(x.get, range(len(column)))] for x, column in zip(found, inputs, strict=True)]
-    d_hyper, d_rates, d_squares = through_the_factor(sums, scalars)
-    return [*columns, d_hyper, d_rates, None, d_squares]
+    # Plain numbers lie on the host, and a copy to or from there would wait for the device.
+    hyper = scalars.hyper
+    stays = hyper.is_cpu and hyper.ndim == 1 and not is_mapped(hyper)
+    d_hyper, d_rates, d_squares = through_the_factor(
+        sums, hyper if stays else hyper.to(sums.device), scalars.squares
+    )
+    each: Any = zip((d_hyper, d_rates, None, d_squares), scalars, needs[5:9], strict=True)
+    return [*columns, *[g.to(x.device) if need else None for g, x, need in each]]
 
 
 def _pull_back_with(f: Rule) -> Rule:

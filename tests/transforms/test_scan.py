@@ -220,6 +220,28 @@ def test_a_captured_derivative(gpu):
     assert gpu.captures == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [pm.adamw, pm.muon])
+@pytest.mark.parametrize("limit", [None, 0.1])
+def test_a_derivative_through_an_optimizer_never_waits_for_the_gpu(make, limit):
+    def slopes(lr, w):
+        def loss(lr, w):
+            optimizer = make(lr, max_grad_norm=limit)
+
+            def step(run, _):
+                return optimizer.step(run[0], run[0].sin(), run[1]), None
+
+            return pm.scan(step, (w, optimizer.init(w)), length=3)[0][0].square().sum()
+
+        return pm.value_and_grad(loss, (0, 1))(lr, w)[1]
+
+    args = torch.tensor(0.1, dtype=torch.float64), randn(4, 4)
+    captured = pm.cuda_graph(slopes)  # A capture fails at any wait.
+    for _ in range(2):
+        actual = captured(*[x.cuda() for x in args])
+        torch.testing.assert_close(actual, slopes(*args), check_device=False)
+
+
 @pytest.mark.parametrize(
     ("f", "xs", "options", "message"),
     [
