@@ -11,12 +11,6 @@ from benchmarks import peers
 from benchmarks.measuring import LARGE, SMALL, Problem, Shape, Step, milliseconds, print_table
 
 GPU_SHAPES = {**LARGE, "small": SMALL}
-CPU_SHAPES = {
-    "tiny": Shape(128, 32, 64, 8, 2),
-    "demo": Shape(2048, 96, 96, 8, 2),
-    "many": Shape(2048, 256, 64, 64, 8),
-    "small": SMALL,
-}
 PRODUCTS = "up", "down", "pull back", "down's gradient", "input's gradient", "up's gradient"
 PRODUCT_KERNELS = "product", "activate", "plain", "pull_back", "outer"  # Hopper's, and Triton's.
 
@@ -73,13 +67,6 @@ def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
     }
 
 
-def on_cpu(shape: Shape) -> dict[str, float]:
-    problem = Problem(shape, "cpu")
-    steps = {"puremoe": problem.step(problem.puremoe), "loop": problem.step(peers.loop)}
-    floor = peers.floor(problem.params, problem.x, problem.k)
-    return milliseconds({"floor": floor, **steps}, on_gpu=False, rounds=20)
-
-
 def beside_the_floor(times: dict[str, float]) -> dict[str, str]:
     cells = {name: f"{ms:.2f} ({ms / times['floor']:.2f})" for name, ms in times.items()}
     return cells | {"floor": f"{times['floor']:.2f}"}
@@ -109,13 +96,8 @@ def draw(times: dict[str, dict[str, float]], card: str, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*")
-    parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--chart", metavar="FILE", help="draw the large shapes' GPU times")
     args = parser.parse_args()
-    if args.cpu or not torch.cuda.is_available():
-        print(f"CPU, {torch.get_num_threads()} threads")
-        print_table({"ms": name, **on_cpu(CPU_SHAPES[name])} for name in args.shapes or CPU_SHAPES)
-        return
     print(card := torch.cuda.get_device_name())
     found = {name: on_gpu(GPU_SHAPES[name]) for name in args.shapes or GPU_SHAPES}
     print_table({"ms (floors)": name, **beside_the_floor(f.times)} for name, f in found.items())

@@ -46,6 +46,16 @@ def loop(params: Any, x: Tensor, k: int) -> Tensor:
     return y
 
 
+def one_token(params: Any, x: Tensor, k: int) -> Tensor:
+    """A loop over the experts that ``x [1, D]`` has chosen."""
+    _, chosen, weights = route(params, x, k)
+    y, experts = torch.zeros_like(x), params["experts"]
+    for e, weight in zip(chosen[0].tolist(), weights[0], strict=True):
+        gate, value = (x @ experts["up"][e].T).chunk(2, -1)
+        y += (F.silu(gate) * value) @ experts["down"][e].T * weight
+    return y
+
+
 def floor(params: Any, x: Tensor, k: int) -> Callable[[], None]:
     """The layer's six products on perfectly even groups, and nothing else."""
     up, down = params["experts"]["up"].detach(), params["experts"]["down"].detach()
@@ -54,9 +64,13 @@ def floor(params: Any, x: Tensor, k: int) -> Callable[[], None]:
         for width in (x.shape[-1], down.shape[-1], up.shape[1])
     )
 
+    forward = (rows, up.mT), (hidden, down.mT)
+    pairs = *forward, (rows, down), (rows.mT, hidden), (pre, up), (pre.mT, rows)
+    # A CPU would spend much of the time on the pages of new results.
+    results = [torch.bmm(a, b) if x.is_cpu else None for a, b in pairs]
+
     def products() -> None:
-        forward = (rows, up.mT), (hidden, down.mT)
-        for a, b in *forward, (rows, down), (rows.mT, hidden), (pre, up), (pre.mT, rows):
-            torch.bmm(a, b)
+        for (a, b), result in zip(pairs, results, strict=True):
+            torch.bmm(a, b, out=result)
 
     return products

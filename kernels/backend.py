@@ -16,8 +16,8 @@ import torch
 _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
 # Each is a module of ``reference``, and of the packages of these device types.
 _JOBS = {
-    "adam": ("cuda", "cpu"),
-    **dict.fromkeys(("route", "sort", "permute", "matmul", "experts", "tangents"), ("cuda",)),
+    **dict.fromkeys(("adam", "route", "experts"), ("cuda", "cpu")),
+    **dict.fromkeys(("sort", "permute", "matmul", "tangents"), ("cuda",)),
     **dict.fromkeys(("means", "random", "sketch"), ("cuda",)),
     "muon": ("cuda",),
 }

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels.cpu import library
+from puremoe.kernels.cpu.operands import DTYPES
 from puremoe.kernels.multi_tensor import HOST, Table, dtypes, extent
 from puremoe.kernels.reference.adam import HYPERS, Options, Scalars
 
 _CHUNK = 2**16
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # As in csrc/lanes.h.
 
 
 def update(table: Table, scalars: Scalars, options: Options) -> None:
@@ -28,7 +28,7 @@ def pull_back(table: Table, cotangents: Table, scalars: Scalars, options: Option
 def sum_squares(table: Table) -> Tensor:
     (_, chunks), dtype = extent(table.data, _CHUNK), table.inputs[0][0].dtype
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=HOST)
-    _call("sum_squares", table, b"", partial.data_ptr(), _DTYPES.index(dtype))
+    _call("sum_squares", table, b"", partial.data_ptr(), DTYPES.index(dtype))
     # NumPy's order of summation does not depend on the number of threads.
     return torch.as_tensor(partial.numpy().sum(-1), device=HOST)
 
@@ -44,7 +44,7 @@ def _step(
     held = [x if x is None else x.cpu().contiguous() for x in scalars]
     pointers = [0 if x is None else x.data_ptr() for x in held]
     recipe = *pointers, scalars.rates.shape[-1], *options[1:]
-    _call(name, table, more, *recipe, *map(_DTYPES.index, dtypes(table.inputs)), *words)
+    _call(name, table, more, *recipe, *map(DTYPES.index, dtypes(table.inputs)), *words)
 
 
 def _call(name: str, table: Table, more: bytes | bytearray, *words: int) -> None:

@@ -1,18 +1,16 @@
 // The optimizer's step, its backward pass and the gradients' norm. The arithmetic is in adam.cuh.
 #include <algorithm>
 #include <atomic>
-#include <exception>
 #include <numeric>
-#include <thread>
 #include <type_traits>
-#include <vector>
 
 #include "lanes.h"
+#include "threads.h"
 
 struct Job {
   Work work;
-  i64 members, chunk_size, threads;
-  void (*openmp)(void (*body)(void*), void* data, unsigned threads, unsigned flags);  // Or null.
+  i64 members, chunk_size;
+  Threads threads;
 };
 
 struct Dtypes {
@@ -56,25 +54,12 @@ template <class Task> void for_each_chunk(const Job& job, Task task) {
   // A thread takes a run of chunks, so that what it prefetches is its own. The last runs are short.
   auto drain = [&] {
     while (next < total) {
-      const i64 run = std::clamp<i64>((total - next) / (4 * job.threads), 1, LONGEST_RUN);
+      const i64 run = std::clamp<i64>((total - next) / (4 * job.threads.count), 1, LONGEST_RUN);
       for (i64 i = next.fetch_add(run), end = std::min(i + run, total); i < end; ++i)
         task(i, locate(job.work, i, job.chunk_size));
     }
   };
-  if (elements < PARALLEL_ELEMENTS || job.threads == 1) return drain();
-  const auto call = [](void* f) { (*static_cast<decltype(drain)*>(f))(); };
-  if (job.openmp) return job.openmp(call, &drain, job.threads, 0);
-
-  // These last for one call, so a fork finds nothing to lose.
-  const i64 threads = std::min(job.threads, 1 + elements / PARALLEL_ELEMENTS);
-  std::vector<std::thread> others;
-  try {
-    for (i64 i = 1; i < threads; ++i) others.emplace_back(drain);
-  } catch (const std::exception&) {
-    // The system allows no more threads. Those that did start share the work.
-  }
-  drain();
-  for (std::thread& thread : others) thread.join();
+  job.threads.run(1 + elements / PARALLEL_ELEMENTS, drain);
 }
 
 // Update the elements from `begin` to `end`, `count` at a time.

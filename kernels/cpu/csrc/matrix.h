@@ -1,0 +1,188 @@
+// Views of matrices in any dtype and layout, and their products. `Real` is the type to compute in.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <type_traits>
+
+#include "lanes.h"
+#include "threads.h"
+
+// A register's worth of values.
+template <class Real> constexpr int WIDTH = sizeof(Floats) / sizeof(Real);
+template <class Real> struct RegisterOf {
+  typedef Real type __attribute__((vector_size(sizeof(Floats))));
+};
+template <class Real> using Register = typename RegisterOf<Real>::type;
+template <class Real> constexpr Dtype DTYPE = std::is_same_v<Real, float> ? FLOAT32 : FLOAT64;
+
+template <class Real> INLINE Register<Real> get(const Real* from) {
+  Register<Real> x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class Real> INLINE void set(Real* to, Register<Real> x) { std::memcpy(to, &x, sizeof x); }
+
+template <class Real> INLINE Register<Real> broadcast(Real x) { return x - Register<Real>{}; }
+
+// a * b + c, rounded once if the processor can.
+template <class Values> INLINE Values fused(Values a, Values b, Values c) {
+  [[maybe_unused]] constexpr bool is_float = sizeof a[0] == sizeof(float);
+#if defined(__AVX512F__)
+  if constexpr (is_float) return _mm512_fmadd_ps(a, b, c);
+  else return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (is_float) return _mm256_fmadd_ps(a, b, c);
+  else return _mm256_fmadd_pd(a, b, c);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+  for (size_t i = 0; i < sizeof a / sizeof a[0]; ++i) c[i] = fma(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+constexpr i64 ceil_div(i64 x, i64 step) { return (x + step - 1) / step; }
+constexpr i64 round_up(i64 x, i64 step) { return ceil_div(x, step) * step; }
+
+struct Range {
+  i64 start, size;
+
+  i64 end() const { return start + size; }
+
+  // At most `most` values, from the one at `offset` on.
+  Range from(i64 offset, i64 most) const { return {start + offset, std::min(most, size - offset)}; }
+
+  // One of `count` nearly equal pieces, cut at multiples of `grain`.
+  Range piece(i64 index, i64 count, i64 grain = 1) const {
+    const auto cut = [&](i64 i) { return std::min(size, ceil_div(size, grain) * i / count * grain); };
+    return {start + cut(index), cut(index + 1) - cut(index)};
+  }
+};
+
+struct Axis {
+  i64 size, stride;            // The stride is in bytes.
+  const i64* picks = nullptr;  // If given, position i stands for picks[i].
+
+  INLINE i64 offset(i64 i) const { return stride * (picks ? picks[i] : i); }
+};
+
+struct Matrix {
+  char* data;
+  Dtype dtype;
+  Axis rows, columns;
+
+  INLINE char* at(i64 row, i64 column = 0) const {
+    return data + rows.offset(row) + columns.offset(column);
+  }
+
+  INLINE bool has_dense_rows() const { return !columns.picks && columns.stride == bytes(dtype); }
+
+  Matrix T() const { return {data, dtype, columns, rows}; }
+
+  Matrix some_rows(Range range) const {
+    if (rows.picks) return {data, dtype, {range.size, rows.stride, rows.picks + range.start}, columns};
+    return {data + range.start * rows.stride, dtype, {range.size, rows.stride}, columns};
+  }
+
+  Matrix some_columns(Range range) const { return T().some_rows(range).T(); }
+
+  Matrix picked(const i64* picks, i64 count) const {
+    return {data, dtype, {count, rows.stride, picks}, columns};
+  }
+};
+
+inline Matrix matrix(const void* data, Dtype dtype, i64 rows, i64 columns, i64 stride) {
+  char* start = static_cast<char*>(const_cast<void*>(data));
+  return {start, dtype, {rows, stride * bytes(dtype)}, {columns, bytes(dtype)}};
+}
+
+template <class Real> Matrix matrix(const Real* data, i64 rows, i64 columns, i64 stride) {
+  return matrix(data, DTYPE<Real>, rows, columns, stride);
+}
+
+// A tensor [sets, count, rows, columns] as operands.py describes it. Strides are in elements.
+struct Stack {
+  char* data;  // Null if there is none.
+  Dtype dtype;
+  i64 shape[4], strides[4];
+
+  Matrix operator()(i64 set = 0, i64 index = 0) const {
+    const i64 size = bytes(dtype);
+    char* start = data + size * (set * strides[0] + index * strides[1]);
+    return {start, dtype, {shape[2], size * strides[2]}, {shape[3], size * strides[3]}};
+  }
+};
+
+enum Mode { OVERWRITE, ADD };
+enum Need : i64 { NOTHING, GRADIENT, SQUARES };
+
+// What a thread needs to multiply. Each result is summed in an order that only the operands' depth
+// decides, so no way of cutting a product by rows or columns changes a bit.
+template <class Real> class Multiplier {
+ public:
+  static constexpr i64 TILE = 256;  // Good sizes to cut at are multiples of this,
+  static constexpr i64 PANEL = 2 * WIDTH<Real>;  // or for columns at least of this.
+
+  // The rows of `c` must be dense.
+  void multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
+
+  // The sum of the squares of a.T() * b.
+  double squares(const Matrix& a, const Matrix& b);
+
+  static void copy(const Matrix& to, const Matrix& from);
+
+ private:
+  static constexpr i64 DEPTH = 256, COLUMNS = 256, STRIP = 48;
+
+  void multiply_block(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
+  void pack(const Matrix& b);
+
+  alignas(64) Real panels[DEPTH * COLUMNS];
+  alignas(64) Real strip[DEPTH * STRIP];
+  alignas(64) Real tiles[2][TILE * TILE];
+};
+
+// Threads for one call, each with a `Desk` of its own to work on.
+template <class Desk> class Team {
+ public:
+  // `work` counts multiply-adds.
+  Team(Threads threads, double work)
+      : threads(threads), size(std::clamp<double>(work / WORK_OF_A_THREAD, 1, threads.count)) {
+    for (i64 i = 0; i < size; ++i) desks.emplace_back(new Desk);
+  }
+
+  // Call `task(desk, i)` for each i below `count`, taking them in order.
+  template <class Task> void for_each(i64 count, Task task) {
+    std::atomic<i64> seats = 0, next = 0;
+    std::atomic<bool> has_failed = false;
+    threads.run(std::min(count, size), [&] {
+      const i64 seat = seats++;
+      try {
+        for (i64 i; seat < size && (i = next++) < count;) task(*desks[seat], i);
+      } catch (const std::bad_alloc&) {
+        has_failed = true;
+      }
+    });
+    if (has_failed) throw std::bad_alloc();
+  }
+
+  const Threads threads;
+  const i64 size;
+
+ private:
+  static constexpr double WORK_OF_A_THREAD = 1 << 19;  // Less is done before one wakes.
+  std::vector<std::unique_ptr<Desk>> desks;
+};
+
+// Call `f` with a zero of the type to compute in. Returns whether there was enough memory.
+template <class F> bool computing_in(Dtype dtype, F f) {
+  try {
+    dtype == FLOAT64 ? f(0.0) : f(0.0f);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
