@@ -36,7 +36,6 @@ constexpr i64 TILE_ROWS = 512, TILE_UNITS = 256;
 template <class Real> struct Desk : Multiplier<Real> {
   Interpreter<Real> interpreter;
   std::vector<i64> rows, tokens;
-  uint16_t rounded[Interpreter<Real>::BLOCK];
   alignas(64) Real tile[TILE_ROWS * 2 * TILE_UNITS];
 };
 
@@ -46,19 +45,15 @@ struct Tile {
   Range rows, units;
 };
 
-// Sixteen running sums in every build, so that all add in the same order.
 template <class Real> Real dot(const Real* x, const Real* y, i64 count) {
-  constexpr int N = WIDTH<Real>, RUNS = 16;
-  Register<Real> registers[RUNS / N] = {};
+  constexpr int N = WIDTH<Real>, RUNS = Sums<Real>::RUNS;
+  Sums<Real> sums;
   i64 i = 0;
   for (; i + RUNS <= count; i += RUNS)
-    for (int k = 0; k < RUNS / N; ++k) registers[k] += get(x + i + k * N) * get(y + i + k * N);
-  Real sums[RUNS];
-  std::memcpy(sums, registers, sizeof sums);
-  for (int half = RUNS / 2; half; half /= 2)
-    for (int k = 0; k < half; ++k) sums[k] += sums[k + half];
-  for (; i < count; ++i) sums[0] += x[i] * y[i];
-  return sums[0];
+    for (int k = 0; k < RUNS / N; ++k) sums.add(k, get(x + i + k * N), get(y + i + k * N));
+  Real total = sums.total();
+  for (; i < count; ++i) total += x[i] * y[i];
+  return total;
 }
 
 // What both passes share. It lists the rows by set of weights, then expert, then batch, so that
@@ -99,7 +94,7 @@ template <class Real> class Pass {
   }
 
   // The first stage. A tile's units never depend on the number of threads, since some sums span them.
-  template <class Task> void for_each_tile(Task task) {
+  template <class Task> void for_each_tile(const Stack& weight, Task task) {
     const i64 slabs = ceil_div(units, TILE_UNITS);
     const i64 share = ceil_div(rows.size() * slabs, 4 * team.size);
     const i64 most = team.size == 1 ? TILE_ROWS : std::clamp(share, TILE_ROWS / 8, TILE_ROWS);
@@ -112,20 +107,27 @@ template <class Real> class Pass {
             tiles.push_back({set, expert, all.piece(i, pieces), Range{0, units}.from(j, TILE_UNITS)});
       }
     }
-    team.for_each(tiles.size(), [&](Desk<Real>& desk, i64 i) { task(desk, tiles[i]); });
+    // A thread takes a run of tiles, so that it knows which weights come next.
+    const i64 runs = std::min<i64>(tiles.size(), 16 * team.size);
+    team.for_each(runs, [&](Desk<Real>& desk, i64 run) {
+      const Range own = Range{0, i64(tiles.size())}.piece(run, runs);
+      for (i64 i = own.start; i < own.end(); ++i) {
+        if (i + 1 < own.end()) desk.ahead.expect(weight(tiles[i + 1].set, tiles[i + 1].expert));
+        if (a.hidden) desk.ahead.expect(hidden().some_rows(tiles[i].rows));
+        if (a.pre.data) desk.ahead.expect(by_row(a.pre).some_rows(tiles[i].rows));
+        task(desk, tiles[i]);
+      }
+    });
   }
 
-  // Run the formula on a few rows of a tile at a time. `parts(rows, p)` gives its operands, and
+  // Run the formula on a few rows of a tile at a time. `read_part(to, span, rows, p)` gives its operands, and
   // `finish(rows, span)` finds its results, whose rows are `span` apart.
-  template <class Parts, class Finish> void activate(Desk<Real>& desk, const Tile& tile, Parts parts, Finish finish) {
+  template <class Read, class Finish> void activate(Desk<Real>& desk, const Tile& tile, Read read_part, Finish finish) {
     const i64 span = round_up(tile.units.size, WIDTH<Real>), step = Interpreter<Real>::BLOCK / span;
     desk.interpreter.prepare(a.formula);
     for (i64 i = 0; i < tile.rows.size; i += step) {
       const Range some = tile.rows.from(i, step);
-      for (i64 p = 0; p < a.formula.parts; ++p) {
-        Real* operand = desk.interpreter.value(p);
-        desk.copy(matrix(operand, some.size, span, span), parts(some, p));
-      }
+      for (i64 p = 0; p < a.formula.parts; ++p) read_part(desk.interpreter.value(p), span, some, p);
       desk.interpreter.run(a.formula, some.size * span);
       finish(some, span);
     }
@@ -159,7 +161,7 @@ template <class Real> class Pass {
 
   // Fill one piece of `total`. `terms(add, set, expert)` calls `add(left, right)` for each product
   // of the listed rows and an expert's matrix that belongs in it.
-  template <class Terms> void combine(Desk<Real>& desk, const Matrix& total, Cuts cuts, i64 index, Terms terms) const {
+  template <class Terms> void combine(Desk<Real>& desk, const Matrix& total, const Stack& weight, Cuts cuts, i64 index, Terms terms) const {
     const i64 set = index / (cuts.tokens * cuts.columns), count = sharing * a.tokens;
     const Range own = Range{set * count, count}.piece(index / cuts.columns % cuts.tokens, cuts.tokens);
     const Range columns = Range{0, total.columns.size}.piece(index % cuts.columns, cuts.columns, desk.PANEL);
@@ -174,8 +176,9 @@ template <class Real> class Pass {
           desk.rows.push_back(left.rows.picks ? left.rows.picks[i] : i), desk.tokens.push_back(tokens[i]);
         }
         const Matrix sums = total.some_columns(columns).picked(desk.tokens.data(), desk.tokens.size());
-        desk.multiply(sums, ADD, left.picked(desk.rows.data(), desk.rows.size()), right.some_columns(columns));
+        desk.multiply(sums, ADD, left.picked(desk.rows.data(), desk.rows.size()), right.some_columns(columns), all.size);
       };
+      if (expert + 1 < experts) desk.ahead.expect(weight(set, expert + 1));
       if (all.size) terms(add, set, expert);
     }
   }
@@ -209,10 +212,10 @@ template <class Real> struct Forward : Pass<Real> {
   using Pass<Real>::a, Pass<Real>::team;
 
   explicit Forward(const ExpertsForward& call) : Pass<Real>(call.of) {
-    this->for_each_tile([&](Desk<Real>& desk, const Tile& tile) { go_up(desk, tile); });
+    this->for_each_tile(a.up, [&](Desk<Real>& desk, const Tile& tile) { go_up(desk, tile); });
     const auto cuts = this->cuts(call.y.shape[3]);
     team.for_each(this->sets * cuts.tokens * cuts.columns, [&](Desk<Real>& desk, i64 i) {
-      this->combine(desk, call.y(), cuts, i, [&](auto add, i64 set, i64 expert) {
+      this->combine(desk, call.y(), a.down, cuts, i, [&](auto add, i64 set, i64 expert) {
         add(this->hidden(), a.down(set, expert).T());
         if (a.down_bias.data) add(this->scale(), a.down_bias(set, expert));
       });
@@ -233,15 +236,14 @@ template <class Real> struct Forward : Pass<Real> {
       multiply(OVERWRITE, this->by_token(a.x), a.up(tile.set, tile.expert).T());
       if (a.up_bias.data) multiply(ADD, this->ones(), a.up_bias(tile.set, tile.expert));
     }
-    const auto operand = [&](Range some, i64 index) {
+    const auto operand = [&](Real* to, i64 span, Range some, i64 index) {
       const Matrix rows = pre.some_rows({some.start - tile.rows.start, some.size});
-      Matrix values = this->part(rows, index, {0, tile.units.size});
-      if (a.x.dtype != values.dtype) {  // The backward pass will see them rounded.
-        const Matrix rounded = matrix(desk.rounded, a.x.dtype, some.size, tile.units.size, tile.units.size);
-        desk.copy(rounded, values), values = rounded;
+      read_rows(to, span, this->part(rows, index, {0, tile.units.size}));
+      if constexpr (std::is_same_v<Real, float>) {  // The backward pass will see them rounded.
+        for (i64 i = 0; a.x.dtype != FLOAT32 && i < some.size * span; i += LANES)
+          set(to + i, nearest<float>(a.x.dtype, get(to + i)));
       }
-      if (a.pre.data) desk.copy(this->part(this->by_row(a.pre).some_rows(some), index, tile.units), values);
-      return values;
+      if (a.pre.data) write_rows(this->part(this->by_row(a.pre).some_rows(some), index, tile.units), to, span);
     };
     this->activate(desk, tile, operand, [&](Range some, i64 span) { this->keep_hidden(desk, tile, some, span); });
   }
@@ -269,7 +271,7 @@ template <class Real> struct Backward : Pass<Real> {
 
   explicit Backward(const ExpertsBackward& b)
       : Pass<Real>(b.of), b(b), shares(ceil_div(this->units, TILE_UNITS) + 1), dots(rows.size() * shares) {
-    this->for_each_tile([&](Desk<Real>& desk, const Tile& tile) { pull_back(desk, tile); });
+    this->for_each_tile(a.down, [&](Desk<Real>& desk, const Tile& tile) { pull_back(desk, tile); });
     if (b.d_weights) add_up_dots();
 
     const Matrix d_y = this->by_token(b.d_y), d_pre = this->by_row(b.d_pre);
@@ -288,7 +290,7 @@ template <class Real> struct Backward : Pass<Real> {
     const i64 first = b.d_x.data ? this->sets * cuts.tokens * cuts.columns : 0;
     team.for_each(first + pieces.size(), [&](Desk<Real>& desk, i64 i) {
       if (i >= first) return fill(desk, pieces[i - first]);
-      this->combine(desk, b.d_x(), cuts, i, [&](auto add, i64 set, i64 expert) { add(d_pre, a.up(set, expert)); });
+      this->combine(desk, b.d_x(), a.up, cuts, i, [&](auto add, i64 set, i64 expert) { add(d_pre, a.up(set, expert)); });
     });
   }
 
@@ -304,7 +306,7 @@ template <class Real> struct Backward : Pass<Real> {
     const auto part = [&](const Stack& of, Range some, i64 index) {
       return this->part(this->by_row(of).some_rows(some), index, tile.units);
     };
-    const auto operand = [&](Range some, i64 index) { return part(a.pre, some, index); };
+    const auto operand = [&](Real* to, i64 span, Range some, i64 index) { read_rows(to, span, part(a.pre, some, index)); };
     this->activate(desk, tile, operand, [&](Range some, i64 span) {
       const auto result = [&](i64 index) { return desk.interpreter.value(a.formula.results[index]); };
       const Real* d_hidden = desk.tile + (some.start - tile.rows.start) * span;
@@ -318,7 +320,7 @@ template <class Real> struct Backward : Pass<Real> {
           const Real scale = this->scales[some.start + i];
           for (i64 j = i * span; j < (i + 1) * span; j += WIDTH<Real>) set(d_part + j, scale * get(d_hidden + j) * get(slope + j));
         }
-        desk.copy(part(b.d_pre, some, index), matrix(d_part, some.size, count, span));
+        write_rows(part(b.d_pre, some, index), d_part, span);
       }
     });
   }
@@ -351,6 +353,7 @@ template <class Real> struct Backward : Pass<Real> {
     const i64 height = left.columns.size, width = right.columns.size;
     const Matrix all = matrix(piece.of.data, a.x.dtype, b.kept * this->experts * height, width, width);
     const Matrix result = all.some_rows({piece.group * height + piece.rows.start, piece.rows.size});
+    desk.ahead.expect(result);
     desk.multiply(result.some_columns(piece.columns), OVERWRITE, left.T().some_rows(piece.rows), right.some_columns(piece.columns));
   }
 };

@@ -8,6 +8,7 @@ namespace {
 
 // The rows of results that fit in the registers, two to a row.
 constexpr int HEIGHT = LANES == 16 ? 12 : 6;
+constexpr int PREFETCH_BYTES = 32;  // For each term of their sums.
 
 template <class Real> INLINE Register<Real> read_register(const char* from, Dtype dtype) {
   if constexpr (std::is_same_v<Real, float>) {
@@ -30,44 +31,58 @@ template <class T> INLINE void move(char* to, i64 to_stride, const char* from, i
   for (i64 i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * stride, sizeof(T));
 }
 
-// A row of a matrix, a register at a time. What lies beyond its end reads as zero.
-template <class Real> class Row {
- public:
-  INLINE Row(const Matrix& m, i64 row)
-      : data(m.data + m.rows.offset(row)), dtype(m.dtype), stride(m.columns.stride),
-        size(m.columns.size), last(m.has_dense_rows() ? size - WIDTH<Real> : -1) {}
+// Up to a register of values with any stride. The other lanes read as zero, and are not written.
+template <class Real> __attribute__((noinline)) Register<Real> gather(const Matrix& m, i64 row, i64 column) {
+  char values[sizeof(Floats)] = {};
+  const i64 count = std::min<i64>(m.columns.size - column, WIDTH<Real>);
+  if (m.dtype == DTYPE<Real>) move<Real>(values, sizeof(Real), m.at(row, column), m.columns.stride, count);
+  else move<uint16_t>(values, 2, m.at(row, column), m.columns.stride, count);
+  return read_register<Real>(values, m.dtype);
+}
 
-  INLINE Register<Real> read(i64 column) const {
-    if (__builtin_expect(column <= last, 1)) return read_register<Real>(data + column * stride, dtype);
-    return gather(data + column * stride, dtype, stride, size - column);
+template <class Real> __attribute__((noinline)) void scatter(const Matrix& m, i64 row, i64 column, Register<Real> x) {
+  char values[sizeof(Floats)];
+  write_register<Real>(values, m.dtype, x);
+  const i64 count = std::min<i64>(m.columns.size - column, WIDTH<Real>);
+  if (m.dtype == DTYPE<Real>) move<Real>(m.at(row, column), m.columns.stride, values, sizeof(Real), count);
+  else move<uint16_t>(m.at(row, column), m.columns.stride, values, 2, count);
+}
+
+// Call `f` with a dtype as a constant, so that its loops have nothing left to test.
+template <class Real, class F> INLINE void with_constant(Dtype dtype, F f) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == FLOAT16) return f(std::integral_constant<Dtype, FLOAT16>());
+    if (dtype == BFLOAT16) return f(std::integral_constant<Dtype, BFLOAT16>());
   }
+  f(std::integral_constant<Dtype, DTYPE<Real>>());
+}
 
-  INLINE void write(i64 column, Register<Real> x) const {
-    if (__builtin_expect(column <= last, 1)) return write_register<Real>(data + column * stride, dtype, x);
-    scatter(data + column * stride, dtype, stride, size - column, x);
+// Copy a matrix, a pair of registers at a time. Its rows go `down` apart, and their pairs `along`.
+// Each row is padded with zeros to `width`.
+template <class Real> INLINE void spread(Real* to, i64 down, i64 along, i64 width, const Matrix& from) {
+  constexpr int N = WIDTH<Real>;
+  const char* data = from.data;
+  const Axis rows = from.rows;
+  const i64 pairs = from.has_dense_rows() ? from.columns.size / (2 * N) : 0;
+  with_constant<Real>(from.dtype, [=](auto dtype) {
+    for (i64 i = 0; i < rows.size; ++i) {
+      const char* source = data + rows.offset(i);
+      Real* target = to + i * down;
+      for (i64 k = 0; k < pairs; ++k, source += 2 * N * bytes(dtype), target += along) {
+        set(target, read_register<Real>(source, dtype));
+        set(target + N, read_register<Real>(source + N * bytes(dtype), dtype));
+      }
+    }
+  });
+  for (i64 j = pairs * 2 * N; j < width; j += N) {
+    Real* target = to + j / (2 * N) * along + j % (2 * N);
+    const bool is_whole = from.has_dense_rows() && j + N <= from.columns.size;
+    for (i64 i = 0; i < rows.size; ++i, target += down) {
+      if (j >= from.columns.size) set(target, Register<Real>{});
+      else set(target, is_whole ? read_register<Real>(from.at(i, j), from.dtype) : gather<Real>(from, i, j));
+    }
   }
-
- private:
-  __attribute__((noinline)) static Register<Real> gather(char* from, Dtype dtype, i64 stride, i64 count) {
-    char values[sizeof(Floats)] = {};
-    count = std::min<i64>(count, WIDTH<Real>);
-    if (dtype == DTYPE<Real>) move<Real>(values, sizeof(Real), from, stride, count);
-    else move<uint16_t>(values, 2, from, stride, count);
-    return read_register<Real>(values, dtype);
-  }
-
-  __attribute__((noinline)) static void scatter(char* to, Dtype dtype, i64 stride, i64 count, Register<Real> x) {
-    char values[sizeof(Floats)];
-    write_register<Real>(values, dtype, x);
-    count = std::min<i64>(count, WIDTH<Real>);
-    if (dtype == DTYPE<Real>) move<Real>(to, stride, values, sizeof(Real), count);
-    else move<uint16_t>(to, stride, values, 2, count);
-  }
-
-  char* data;
-  Dtype dtype;
-  i64 stride, size, last;
-};
+}
 
 // Within every run of `Run` lanes, take `Step` lanes from x and from y in turn, from one half.
 template <int Run, int Step, int Half, class Values, int... I>
@@ -122,7 +137,7 @@ __attribute__((noinline)) void finish_edge(const Target<Real>& c, int rows, i64 
 
 // `Rows` rows of a, whose strides are `Down` and `Along`, times every panel.
 template <class Real, int Rows, int Down, int Along>
-__attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real* a, const Real* b, i64 depth) {
+__attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real* a, const Real* b, i64 depth, Lookahead& ahead) {
   constexpr int N = WIDTH<Real>;
   for (i64 column = 0; column < c.columns; column += 2 * N) {
     Register<Real> sums[Rows][2];
@@ -131,8 +146,12 @@ __attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real*
       sums[i][0] = sums[i][1] = Register<Real>{};
       __builtin_prefetch(c.rows[i] + column), __builtin_prefetch(c.rows[i] + column + 2 * N - 1);
     }
-#pragma GCC unroll 4
+    const char* wanted = ahead.take(depth * PREFETCH_BYTES);
+    const i64 pace = wanted ? PREFETCH_BYTES : 0;
+    if (!wanted) wanted = reinterpret_cast<const char*>(a);
+#pragma GCC unroll 2
     for (const Real *x = a, *end = a + depth * Along; x != end; x += Along, b += 2 * N) {
+      __builtin_prefetch(wanted, 0, 2), wanted += pace;
       const Register<Real> left = get(b), right = get(b + N);
 #pragma GCC unroll 16
       for (int i = 0; i < Rows; ++i) {
@@ -158,15 +177,15 @@ __attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real*
 }
 
 template <class Real, int Down, int Along>
-void pass(const Matrix& c, Range rows, Mode mode, const Real* a, const Real* b, i64 depth) {
+void pass(const Matrix& c, Range rows, Mode mode, const Real* a, const Real* b, i64 depth, Lookahead& ahead) {
   Target<Real> target;
   target.columns = c.columns.size, target.mode = mode;
   for (int i = 0; i < HEIGHT; ++i)
     target.rows[i] = reinterpret_cast<Real*>(c.at(rows.start + std::min<i64>(i, rows.size - 1)));
   constexpr int THIRD = HEIGHT / 3;
-  if (rows.size > 2 * THIRD) pass<Real, HEIGHT, Down, Along>(target, rows.size, a, b, depth);
-  else if (rows.size > THIRD) pass<Real, 2 * THIRD, Down, Along>(target, rows.size, a, b, depth);
-  else pass<Real, THIRD, Down, Along>(target, rows.size, a, b, depth);
+  if (rows.size > 2 * THIRD) pass<Real, HEIGHT, Down, Along>(target, rows.size, a, b, depth, ahead);
+  else if (rows.size > THIRD) pass<Real, 2 * THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
+  else pass<Real, THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
 }
 
 // Whether to read a matrix by rows. Picked columns can only be read as its transpose's rows.
@@ -174,48 +193,70 @@ bool is_by_rows(const Matrix& m) {
   return m.rows.picks || !(m.columns.picks || (m.T().has_dense_rows() && !m.has_dense_rows()));
 }
 
-// Fill `count` rows of `to` with those of `from`, and then with zeros.
-template <class Real> INLINE void unpack(Real* to, i64 stride, i64 count, const Matrix from) {
-  for (i64 i = 0; i < from.rows.size; ++i) {
-    const Row<Real> row(from, i);
-    for (i64 j = 0; j < from.columns.size; j += WIDTH<Real>) set(to + i * stride + j, row.read(j));
+// Four columns of b, whose values are `Stored` densely, times a row that is padded with zeros.
+template <class Real, Dtype Stored> void dots(Real* results, const Real* row, const Matrix& turned) {
+  constexpr int N = WIDTH<Real>, RUNS = Sums<Real>::RUNS;
+  const i64 depth = turned.columns.size, whole = depth / RUNS * RUNS;
+  const char* columns[4];
+  Sums<Real> sums[4];
+  for (int j = 0; j < 4; ++j) columns[j] = turned.at(std::min<i64>(j, turned.rows.size - 1));
+  for (i64 k = 0; k < whole; k += RUNS) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      prefetch(columns[j] + k * bytes(Stored) + 4 * turned.rows.stride - 512);
+      for (int i = 0; i < RUNS / N; ++i)
+        sums[j].add(i, get(row + k + i * N), read_register<Real>(columns[j] + (k + i * N) * bytes(Stored), Stored));
+    }
   }
-  for (i64 i = from.rows.size; i < count; ++i) std::fill_n(to + i * stride, from.columns.size, 0);
+#pragma GCC unroll 4
+  for (int j = 0; j < 4; ++j) results[j] = sums[j].total();
+  for (int j = 0; whole < depth && j < turned.rows.size; ++j) {
+    Sums<Real> rest;
+    for (int i = 0; whole + i * N < depth; ++i) rest.add(i, get(row + whole + i * N), gather<Real>(turned, j, whole + i * N));
+    results[j] += rest.total();
+  }
 }
 
 }  // namespace
 
-template <class Real> void Multiplier<Real>::copy(const Matrix& to, const Matrix& from) {
-  const i64 columns = from.columns.size;
-  for (i64 i = 0; i < from.rows.size; ++i) {
-    const Row<Real> source(from, i), target(to, i);
-    for (i64 j = 0; j < columns; j += WIDTH<Real>) target.write(j, source.read(j));
-  }
+template <class Real> void read_rows(Real* to, i64 stride, const Matrix& from, i64 count) {
+  spread(to, stride, 2 * WIDTH<Real>, from.columns.size, from);
+  for (i64 i = from.rows.size; i < count; ++i)
+    for (i64 j = 0; j < from.columns.size; j += WIDTH<Real>) set(to + i * stride + j, Register<Real>{});
 }
 
-template <class Real> void Multiplier<Real>::pack(const Matrix& block) {
+template <class Real> void write_rows(const Matrix& to, const Real* from, i64 stride) {
   constexpr int N = WIDTH<Real>;
-  const Matrix b = block, turned = b.T();
-  const i64 depth = b.rows.size, width = b.columns.size, padded = round_up(width, PANEL);
-  const auto place = [&](i64 k, size_t j) { return panels + j / PANEL * PANEL * depth + k * PANEL + j % PANEL; };
-  if (is_by_rows(b)) {
-    for (i64 k = 0; k < depth; ++k) {
-      const Row<Real> row(b, k);
-      Real* to = place(k, 0);
-      for (i64 j = 0; j < width; j += PANEL, to += PANEL * depth) set(to, row.read(j)), set(to + N, row.read(j + N));
+  char* data = to.data;
+  const Axis rows = to.rows;
+  const i64 whole = to.has_dense_rows() ? to.columns.size / N * N : 0;
+  with_constant<Real>(to.dtype, [=](auto dtype) {
+    for (i64 i = 0; i < rows.size; ++i) {
+      char* target = data + rows.offset(i);
+#pragma GCC unroll 2
+      for (i64 j = 0; j < whole; j += N) write_register<Real>(target + j * bytes(dtype), dtype, get(from + i * stride + j));
     }
-    return;
-  }
-  for (i64 j = 0; j < padded; j += N) {
-    unpack(strip, DEPTH, N, turned.some_rows(Range{0, std::max(width, j)}.from(j, N)));
+  });
+  for (i64 j = whole; j < to.columns.size; j += N)
+    for (i64 i = 0; i < rows.size; ++i) scatter<Real>(to, i, j, get(from + i * stride + j));
+}
+
+template <class Real> void Multiplier<Real>::pack(const Matrix& b) {
+  constexpr int N = WIDTH<Real>;
+  const i64 depth = b.rows.size, width = b.columns.size, padded = round_up(width, PANEL);
+  if (is_by_rows(b)) return spread(panels, PANEL, PANEL * depth, padded, b);
+  for (i64 j = 0; j < width; j += PANEL) {
+    read_rows(strip, DEPTH, b.some_columns(Range{0, width}.from(j, PANEL)).T(), PANEL);
+    // This may write past the panel's end, where the next is yet to come.
     for (i64 k = 0; k < depth; k += N) {
-      Register<Real> x[N];
+      for (int half = 0; half < PANEL; half += N) {
+        Register<Real> x[N];
 #pragma GCC unroll 16
-      for (int i = 0; i < N; ++i) x[i] = get(strip + i * DEPTH + k);
-      transpose<Real>(x);
+        for (int i = 0; i < N; ++i) x[i] = get(strip + (half + i) * DEPTH + k);
+        transpose<Real>(x);
 #pragma GCC unroll 16
-      for (int i = 0; i < N; ++i)
-        if (k + i < depth) set(place(k, j) + i * PANEL, x[i]);
+        for (int i = 0; i < N; ++i) set(panels + j * depth + (k + i) * PANEL + half, x[i]);
+      }
     }
   }
 }
@@ -228,22 +269,46 @@ void Multiplier<Real>::multiply_block(const Matrix& c, Mode mode, const Matrix& 
   if (is_by_rows(a)) {
     for (i64 i = 0; i < all.size; i += HEIGHT) {
       const Range rows = all.from(i, HEIGHT);
-      unpack(strip, DEPTH, HEIGHT, a.some_rows(rows));
-      pass<Real, DEPTH, 1>(c, rows, mode, strip, panels, depth);
+      read_rows(strip, DEPTH, a.some_rows(rows), HEIGHT);
+      pass<Real, DEPTH, 1>(c, rows, mode, strip, panels, depth, ahead);
     }
     return;
   }
   for (i64 i = 0; i < all.size; i += STRIP) {
     const Range rows = all.from(i, STRIP);
-    unpack(strip, STRIP, depth, a.some_rows(rows).T());
+    read_rows(strip, STRIP, a.some_rows(rows).T());
     for (i64 j = 0; j < rows.size; j += HEIGHT)
-      pass<Real, 1, STRIP>(c, rows.from(j, HEIGHT), mode, strip + j, panels, depth);
+      pass<Real, 1, STRIP>(c, rows.from(j, HEIGHT), mode, strip + j, panels, depth, ahead);
+  }
+}
+
+// With few rows, turning b into panels would take longer than the arithmetic.
+template <class Real>
+void Multiplier<Real>::multiply_few(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b) {
+  constexpr i64 LONGEST = DEPTH * COLUMNS / 8;
+  decltype(&dots<Real, DTYPE<Real>>) four_dots;
+  with_constant<Real>(b.dtype, [&](auto dtype) { four_dots = dots<Real, dtype.value>; });
+  for (i64 k = 0; k == 0 || k < a.columns.size; k += LONGEST) {
+    const Range terms = Range{0, a.columns.size}.from(k, LONGEST);
+    const i64 stride = round_up(terms.size, WIDTH<Real>);
+    const Matrix turned = b.some_rows(terms).T();
+    read_rows(panels, stride, a.some_columns(terms));
+    for (i64 j = 0; j < c.columns.size; j += 4) {
+      const Matrix four = turned.some_rows(Range{0, c.columns.size}.from(j, 4));
+      for (i64 i = 0; i < a.rows.size; ++i) {
+        Real results[4], *to = reinterpret_cast<Real*>(c.at(i, j));
+        four_dots(results, panels + i * stride, four);
+        for (i64 n = 0; n < four.rows.size; ++n) to[n] = k || mode == ADD ? results[n] + to[n] : results[n];
+      }
+    }
   }
 }
 
 template <class Real>
-void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b) {
+void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b, i64 all_rows) {
   const Range height = {0, c.rows.size}, width = {0, c.columns.size}, depth = {0, a.columns.size};
+  if (std::max(height.size, all_rows) <= FEW_ROWS && c.dtype == DTYPE<Real> && is_by_rows(a) && b.T().has_dense_rows())
+    return multiply_few(c, mode, a, b);
   for (i64 j = 0; height.size && j < width.size; j += COLUMNS) {
     const Range columns = width.from(j, COLUMNS);
     const auto sum_into = [&](const Matrix& sums, const Matrix& left) {
@@ -259,10 +324,10 @@ void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, con
     for (i64 i = 0; i < height.size; i += 2 * TILE) {  // Narrow results are rounded only once.
       const Range rows = height.from(i, 2 * TILE);
       const Matrix result = c.some_rows(rows).some_columns(columns);
-      const Matrix sums = matrix(tiles[0], rows.size, columns.size, columns.size);
-      if (mode == ADD) copy(sums, result);
+      const Matrix sums = matrix(tiles[0], rows.size, columns.size, TILE);
+      if (mode == ADD) read_rows(tiles[0], TILE, result);
       sum_into(sums, a.some_rows(rows));
-      copy(result, sums);
+      write_rows(result, tiles[0], TILE);
     }
   }
 }
@@ -288,3 +353,7 @@ template <class Real> double Multiplier<Real>::squares(const Matrix& a, const Ma
 
 template class Multiplier<float>;
 template class Multiplier<double>;
+template void read_rows(float*, i64, const Matrix&, i64);
+template void read_rows(double*, i64, const Matrix&, i64);
+template void write_rows(const Matrix&, const float*, i64);
+template void write_rows(const Matrix&, const double*, i64);

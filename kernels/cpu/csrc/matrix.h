@@ -11,10 +11,10 @@
 
 // A register's worth of values.
 template <class Real> constexpr int WIDTH = sizeof(Floats) / sizeof(Real);
-template <class Real> struct RegisterOf {
-  typedef Real type __attribute__((vector_size(sizeof(Floats))));
+template <class Real, size_t Bytes> struct VectorOfBytes {
+  typedef Real type __attribute__((vector_size(Bytes)));
 };
-template <class Real> using Register = typename RegisterOf<Real>::type;
+template <class Real> using Register = typename VectorOfBytes<Real, sizeof(Floats)>::type;
 template <class Real> constexpr Dtype DTYPE = std::is_same_v<Real, float> ? FLOAT32 : FLOAT64;
 
 template <class Real> INLINE Register<Real> get(const Real* from) {
@@ -43,6 +43,30 @@ template <class Values> INLINE Values fused(Values a, Values b, Values c) {
   return a * b + c;
 #endif
 }
+
+// Sixteen running sums in every build, so that all add in the same order.
+template <class Real> struct Sums {
+  static constexpr int RUNS = 16, REGISTERS = RUNS / WIDTH<Real>;
+  Register<Real> runs[REGISTERS] = {};
+
+  INLINE void add(int k, Register<Real> x, Register<Real> y) { runs[k] = fused(x, y, runs[k]); }
+
+  INLINE Real total() {
+    for (int half = REGISTERS / 2; half; half /= 2)
+      for (int k = 0; k < half; ++k) runs[k] += runs[k + half];
+    return fold(runs[0]);
+  }
+
+  template <class Values> static INLINE Real fold(Values x) {
+    if constexpr (sizeof x == 2 * sizeof(Real)) {
+      return x[0] + x[1];
+    } else {
+      typename VectorOfBytes<Real, sizeof x / 2>::type halves[2];
+      std::memcpy(halves, &x, sizeof x);
+      return fold(halves[0] + halves[1]);
+    }
+  }
+};
 
 constexpr i64 ceil_div(i64 x, i64 step) { return (x + step - 1) / step; }
 constexpr i64 round_up(i64 x, i64 step) { return ceil_div(x, step) * step; }
@@ -116,28 +140,64 @@ struct Stack {
   }
 };
 
+// Between a matrix and an array whose rows are padded to whole registers. Reading fills that padding
+// with zeros, and further rows too, up to `count`.
+template <class Real> void read_rows(Real* to, i64 stride, const Matrix& from, i64 count = 0);
+template <class Real> void write_rows(const Matrix& to, const Real* from, i64 stride);
+
 enum Mode { OVERWRITE, ADD };
 enum Need : i64 { NOTHING, GRADIENT, SQUARES };
 
-// What a thread needs to multiply. Each result is summed in an order that only the operands' depth
-// decides, so no way of cutting a product by rows or columns changes a bit.
+// Memory that will be wanted soon. A product asks for it bit by bit, while it has arithmetic to do.
+class Lookahead {
+ public:
+  // Only the last few count, and only if they are compact. The latest is fetched first.
+  void expect(const Matrix& m) {
+    const i64 size = m.rows.size * m.columns.size * bytes(m.dtype);
+    if (!size || size > MOST_BYTES) return;
+    const char *first = m.at(0, 0), *last = m.at(m.rows.size - 1, m.columns.size - 1);
+    if (last < first || last - first >= 2 * size) return;
+    if (count == MOST) std::copy(spans + 1, spans + count--, spans);
+    spans[count++] = {first, last};
+  }
+
+  // Where the next `size` bytes start, or null.
+  INLINE const char* take(i64 size) {
+    if (!count) return nullptr;
+    auto& [next, last] = spans[count - 1];
+    if (last - next < size) return --count, next;
+    return (next += size) - size;
+  }
+
+ private:
+  static constexpr i64 MOST = 3, MOST_BYTES = 1 << 17;
+  struct {
+    const char *next, *last;
+  } spans[MOST];
+  int count = 0;
+};
+
+// What a thread needs to multiply. The order of a result's sum depends only on its length, and on
+// whether the product has few rows.
 template <class Real> class Multiplier {
  public:
   static constexpr i64 TILE = 256;  // Good sizes to cut at are multiples of this,
   static constexpr i64 PANEL = 2 * WIDTH<Real>;  // or for columns at least of this.
 
-  // The rows of `c` must be dense.
-  void multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
+  // The rows of `c` must be dense. If they are one thread's share of more, `all_rows` says of how
+  // many, so that the number of threads changes no bit.
+  void multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b, i64 all_rows = 0);
 
   // The sum of the squares of a.T() * b.
   double squares(const Matrix& a, const Matrix& b);
 
-  static void copy(const Matrix& to, const Matrix& from);
+  Lookahead ahead;
 
  private:
-  static constexpr i64 DEPTH = 256, COLUMNS = 256, STRIP = 48;
+  static constexpr i64 DEPTH = 256, COLUMNS = 256, STRIP = 48, FEW_ROWS = 6;
 
   void multiply_block(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
+  void multiply_few(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
   void pack(const Matrix& b);
 
   alignas(64) Real panels[DEPTH * COLUMNS];

@@ -128,10 +128,10 @@ template <class Real> void choose(Desk<Real>& desk, const RouteForward& call, Ra
   bool* real = call.real + tokens.start;
   desk.ranks.resize(count * width), desk.totals.resize(width), desk.best.resize(width), desk.order.resize(width);
 
-  const Matrix result = matrix(logits, count, width, width), x = a.x().some_rows(tokens);
-  if (a.gate.data) desk.multiply(result, OVERWRITE, x, a.gate(0, set).T());
-  else desk.copy(result, x);
+  const Matrix x = a.x().some_rows(tokens);
+  if (a.gate.data) desk.multiply(matrix(logits, count, width, width), OVERWRITE, x, a.gate(0, set).T());
   for (i64 t = 0; t < count; ++t) {
+    if (!a.gate.data) std::memcpy(logits + t * width, x.at(t), width * sizeof(Real));
     real[t] = !a.mask || a.mask[tokens.start + t];
     if (!real[t]) std::fill_n(logits + t * width, width, 0);
   }
