@@ -22,8 +22,8 @@ def forward(a: Experts) -> tuple[Tensor, Tensor]:
     x = a.x
     if not x.numel():
         return reference.forward(a)
-    y = x.new_empty((*x.shape[:-1], a.down.shape[-2]), dtype=wide(x.dtype))
-    pre = x.new_empty((*a.sources.shape, a.up.shape[-2] if a.save else 0))
+    y = x.new_empty(*x.shape[:-1], a.down.shape[-2], dtype=wide(x.dtype))
+    pre = x.new_empty(*a.sources.shape, a.up.shape[-2] if a.save else 0)
     _run("experts_forward", a, 0, pre if a.save else None, True, *stack(merged(y, 2)))
     return cast(y, x.dtype), pre
 

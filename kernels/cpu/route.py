@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from puremoe.kernels.cpu.operands import DTYPES, address, bits, call, merged, rows, stack
 from puremoe.kernels.gram import SQUARES
@@ -25,18 +25,17 @@ def forward(a: Route) -> Sequence[Tensor]:
     real = x.dtype
     if gate is not None:
         count, real = gate.shape[-2], wide(real, gate.dtype)
-    by_expert, by_choice = (*batch, tokens, count), (*batch, tokens, k)
-    plan = [by_choice, (*batch, tokens * k), (*batch, count + 1)]
-    results = [
-        *[x.new_empty(shape, dtype=real) for shape in (by_expert, by_expert, by_choice)],
-        x.new_empty(by_choice, dtype=torch.int64),
-        *[x.new_empty(shape, dtype=torch.bool) for shape in (by_choice, by_choice, by_choice[:-1])],
-        *[x.new_empty(shape if a.rule.plans else (*batch, 0), dtype=torch.int32) for shape in plan],
-    ]
+    logits = x.new_empty(*batch, tokens, count, dtype=real)
+    weights = logits.new_empty(*batch, tokens, k)
+    kept = empty_like(weights, dtype=torch.bool)
+    choices = empty_like(weights, dtype=torch.int64), kept, empty_like(kept)
+    shapes = [(tokens, k), (tokens * k,), (count + 1,)] if a.rule.plans else [(0,)] * 3
+    plan = [x.new_empty(*batch, *shape, dtype=torch.int32) for shape in shapes]
+    results = logits, empty_like(logits), weights, *choices, kept.new_empty(*batch, tokens), *plan
     bias = None if a.bias is None else cast(a.bias, real).contiguous()
     addresses = [*map(Tensor.data_ptr, results)]
-    _run("route_forward", a, x, results[1], *addresses, address(bias), a.rule.plans)
-    return (*results,)
+    _run("route_forward", a, x, logits, *addresses, address(bias), a.rule.plans)
+    return results
 
 
 def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:

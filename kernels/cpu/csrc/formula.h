@@ -53,7 +53,7 @@ template <class Real> class Interpreter {
     const V zero = {}, one = zero + 1;
 #define BY_REGISTER(name, result)                                                  \
   case name:                                                                       \
-    for (i64 i = 0; i < count; i += WIDTH<Real>) {                                 \
+    _Pragma("GCC unroll 4") for (i64 i = 0; i < count; i += WIDTH<Real>) {                              \
       [[maybe_unused]] const V x = get(a + i), y = get(b + i), z = get(c + i);     \
       set(to + i, result);                                                         \
     }                                                                              \
