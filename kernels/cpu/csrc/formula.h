@@ -7,7 +7,7 @@
 enum Operation : i64 {
   NUMBER, WHERE,
   NEG, EXP, EXPM1, LOG, LOG1P, SQRT, TANH, ERF, SIN, COS, FLOOR,
-  PLUS, MINUS, TIMES, OVER, POW, LT, LE, EQ,
+  PLUS, MINUS, TIMES, OVER, POW, MAXIMUM, MINIMUM, LT, LE, EQ,
 };
 
 struct Step {
@@ -74,6 +74,8 @@ template <class Real> class Interpreter {
       BY_REGISTER(MINUS, x - y)
       BY_REGISTER(TIMES, x * y)
       BY_REGISTER(OVER, x / y)
+      BY_REGISTER(MAXIMUM, (x > y) | (x != x) ? x : y)
+      BY_REGISTER(MINIMUM, (x < y) | (x != x) ? x : y)
       BY_REGISTER(LT, x < y ? one : zero)
       BY_REGISTER(LE, x <= y ? one : zero)
       BY_REGISTER(EQ, x == y ? one : zero)
