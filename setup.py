@@ -3,6 +3,7 @@
 The layers' own names are taken on PyPI.
 """
 
+import copy
 import sysconfig
 from pathlib import Path
 
@@ -18,7 +19,7 @@ if sysconfig.get_platform().endswith("x86_64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-# If the compiler fuses no multiply-add of its own accord, every build gives the same bits.
+# If the compiler fuses no multiply-add of its own accord, the builds can give the same bits.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=off", "-fno-math-errno"]
 QUIET = ["-Wno-psabi", "-Wno-uninitialized"]  # GCC's own intrinsics set off the second.
 NATIVE = Path("kernels/cpu/csrc")
@@ -26,8 +27,13 @@ NATIVE = Path("kernels/cpu/csrc")
 
 class BuildLibraries(build_ext):
     def build_extensions(self) -> None:
-        self.parallel = None  # The builds share their sources, and so their object files' names.
+        self.parallel = True
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)  # The builds share their sources, and so their object files' names.
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 packages = {

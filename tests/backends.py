@@ -15,6 +15,7 @@ if INTERPRETING:
 NO_INTERPRETER = pytest.mark.skipif(not INTERPRETING, reason="needs Triton and no GPU")
 BACKENDS = [
     "reference",
+    "cpu",
     pytest.param("interpreted", marks=NO_INTERPRETER),
     pytest.param("cuda", marks=pytest.mark.gpu),
 ]

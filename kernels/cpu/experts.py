@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import activations, spent
-from puremoe.kernels.cpu.operands import address, bits, call, merged, rows, stack
+from puremoe.kernels.cpu.operands import address, bits, call, gradient, merged, rows, stack
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference import experts as reference
@@ -39,17 +39,22 @@ def backward(b: Backward) -> list[Tensor]:
     d_weights = x.new_empty(a.weights.shape, dtype=wide(x.dtype)) if needs[1] else None
     words = [*stack(d_y), *stack(d_pre), *stack(dx if dx is None else merged(dx, 2))]
     words += address(d_weights), prod(x.shape[: b.keep])
-    totals = []
-    for weight, need in zip(a[2:6], needs[2:], strict=True):
-        if weight is None or not need:
-            words += 0, 0
-            continue
-        shape = *x.shape[: b.keep], *weight.shape[a.up.ndim - 3 :]
-        totals.append(no_squares(a.offsets) if need == SQUARES else x.new_empty(shape))
-        words += need, address(totals[-1])
+    totals = [_room(b, weight, need) for weight, need in zip(a[2:6], needs[2:], strict=True)]
+    for need, total in zip(needs[2:], totals, strict=True):
+        words += gradient(need, total)
     _run("experts_backward", a, 1, b.pre, bool(needs[4]), *words)
-    per_token = None if dx is None else cast(dx, x.dtype), d_weights
-    return [*(g for g in per_token if g is not None), *totals]
+    grads = None if dx is None else cast(dx, x.dtype), d_weights, *totals
+    return [grad for grad in grads if grad is not None]
+
+
+def _room(b: Backward, weight: Tensor | None, need: int) -> Tensor | None:
+    """For a weight's gradient, or the sums of its squares."""
+    a = b.of
+    if weight is None or not need:
+        return None
+    if need == SQUARES:
+        return no_squares(a.offsets)
+    return a.x.new_empty(*a.x.shape[: b.keep], *weight.shape[a.up.ndim - 3 :])
 
 
 def _run(

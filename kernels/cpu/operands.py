@@ -38,6 +38,11 @@ def stack(x: Tensor | None) -> tuple[int, ...]:
     return x.data_ptr(), DTYPES.index(x.dtype), *missing, *x.shape, *missing, *x.stride()
 
 
+def gradient(need: int, x: Tensor | None) -> tuple[int, int, int]:
+    """A ``Gradient``, which goes to ``x`` if there is one."""
+    return (0, 0, 0) if x is None else (need, x.data_ptr(), DTYPES.index(x.dtype))
+
+
 def merged(x: Tensor, axes: int) -> Tensor:
     """``x`` with its first axes as one, if it has more than ``axes``."""
     return x if x.ndim <= axes else x.flatten(0, -axes)

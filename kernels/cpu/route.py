@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, empty_like
 
-from puremoe.kernels.cpu.operands import DTYPES, address, bits, call, merged, rows, stack
+from puremoe.kernels.cpu.operands import DTYPES, address, bits, call, gradient, merged, rows, stack
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference import route as reference
@@ -52,7 +52,7 @@ def backward(b: Backward, dx: Tensor | None = None) -> list[Tensor]:
     elif gate is not None and b.needs[1]:
         d_gate = _readable(gate.new_empty((*x.shape[: b.keep], *gate.shape[-2:])), real)
     words = [*map(address, (*dense, g)), *stack(dx if dx is None else merged(dx, 2)), adds]
-    words += prod(x.shape[: b.keep]), 0 if d_gate is None else b.needs[1], address(d_gate)
+    words += prod(x.shape[: b.keep]), *gradient(b.needs[1], d_gate)
     _run("route_backward", a, tokens_for(b), b.probs, *words)
     if gate is None:
         return [g] if b.needs[0] else []

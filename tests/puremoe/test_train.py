@@ -51,7 +51,7 @@ def test_a_hundred_steps_on_the_standard_library_beat_byte_frequencies(tmp_path)
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["heldout_bits_per_byte"] < report["unigram_bits_per_byte"] - 0.3
-    assert report["backend"] == "reference" and report["tokens_per_second"] > 0
+    assert report["backend"] == "cpu" and report["tokens_per_second"] > 0
     assert "100/100" in result.stderr
     assert all(part in result.stdout for part in ("Held-out loss", "Expert load", "Sample:"))
 

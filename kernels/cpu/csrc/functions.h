@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "matrix.h"
+#include "registers.h"
 
 template <class Values, class F> INLINE Values each_lane(Values x, F f) {
   for (size_t i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = f(x[i]);
@@ -13,16 +13,21 @@ template <class Values, class F> INLINE Values each_lane(Values x, F f) {
 INLINE Floats polynomial(Floats x, std::initializer_list<float> highest_first) {
   Floats y = broadcast(*highest_first.begin());
 #pragma GCC unroll 16
-  for (size_t i = 1; i < highest_first.size(); ++i) y = fused(y, x, broadcast(highest_first.begin()[i]));
+  for (size_t i = 1; i < highest_first.size(); ++i)
+    y = fused(y, x, broadcast(highest_first.begin()[i]));
   return y;
 }
 
 // These keep NaN.
 INLINE Floats at_most(float limit, Floats x) { return broadcast(limit) < x ? broadcast(limit) : x; }
-INLINE Floats at_least(float limit, Floats x) { return broadcast(limit) > x ? broadcast(limit) : x; }
+INLINE Floats at_least(float limit, Floats x) {
+  return broadcast(limit) > x ? broadcast(limit) : x;
+}
 
 INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
-INLINE Floats with_sign(Floats x, Floats of) { return Floats(Words(magnitude(x)) | (Words(of) & 0x80000000)); }
+INLINE Floats with_sign(Floats x, Floats of) {
+  return Floats(Words(magnitude(x)) | (Words(of) & 0x80000000));
+}
 
 // exp(x) as (1 + fraction) * low * high. Two powers of two reach further than one could.
 struct Exponential {
@@ -32,7 +37,8 @@ struct Exponential {
     constexpr float WHOLE = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     const Floats shifted = fused(x, broadcast(1.44269504f), broadcast(WHOLE)), n = shifted - WHOLE;
     const Floats r = fused(n, broadcast(-1.42860677e-6f), fused(n, broadcast(-0x1.62e4p-1f), x));
-    const Floats series = polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2});
+    const Floats series =
+        polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2});
     fraction = fused(series, r * r, r);
     const Words biased = Words(shifted) + 2 * 127, half = biased >> 1;
     low = Floats(half << 23), high = Floats((biased - half) << 23);
@@ -58,13 +64,22 @@ INLINE Floats tanh(Floats x) {
 // The polynomial is a fit of -log(erfc(x)) / x, which is smooth where erf is not.
 INLINE Floats erf(Floats x) {
   const Floats t = at_most(4, magnitude(x));
-  const Floats rate = polynomial(t, {-9.25694557e-6f, 1.17647606e-4f, -6.32860511e-4f, 1.66707308e-3f, -1.60444758e-4f,
-                                     -1.91530353e-2f, 0.102777822f, 0.636619383f, 1.12837917f});
+  const Floats rate =
+      polynomial(t, {-9.25694557e-6f, 1.17647606e-4f, -6.32860511e-4f, 1.66707308e-3f,
+                     -1.60444758e-4f, -1.91530353e-2f, 0.102777822f, 0.636619383f, 1.12837917f});
   return with_sign(expm1(-t * rate), x);
 }
 
 using Doubles = Register<double>;
-INLINE Doubles exp(Doubles x) { return each_lane(x, [](double y) { return exp(y); }); }
-INLINE Doubles expm1(Doubles x) { return each_lane(x, [](double y) { return expm1(y); }); }
-INLINE Doubles tanh(Doubles x) { return each_lane(x, [](double y) { return tanh(y); }); }
-INLINE Doubles erf(Doubles x) { return each_lane(x, [](double y) { return erf(y); }); }
+INLINE Doubles exp(Doubles x) {
+  return each_lane(x, [](double y) { return exp(y); });
+}
+INLINE Doubles expm1(Doubles x) {
+  return each_lane(x, [](double y) { return expm1(y); });
+}
+INLINE Doubles tanh(Doubles x) {
+  return each_lane(x, [](double y) { return tanh(y); });
+}
+INLINE Doubles erf(Doubles x) {
+  return each_lane(x, [](double y) { return erf(y); });
+}

@@ -23,28 +23,34 @@ template <class Real> INLINE Register<Real> read_register(const char* from, Dtyp
 
 template <class Real> INLINE void write_register(char* to, Dtype dtype, Register<Real> x) {
   if constexpr (std::is_same_v<Real, float>)
-    if (dtype != FLOAT32) return write<uint16_t>(to, 0, LANES, dtype == FLOAT16 ? to_half(x) : to_bfloat(x));
+    if (dtype != FLOAT32)
+      return write<uint16_t>(to, 0, LANES, dtype == FLOAT16 ? to_half(x) : to_bfloat(x));
   set(reinterpret_cast<Real*>(to), x);
 }
 
-template <class T> INLINE void move(char* to, i64 to_stride, const char* from, i64 stride, i64 count) {
+template <class T>
+INLINE void move(char* to, i64 to_stride, const char* from, i64 stride, i64 count) {
   for (i64 i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * stride, sizeof(T));
 }
 
 // Up to a register of values with any stride. The other lanes read as zero, and are not written.
-template <class Real> __attribute__((noinline)) Register<Real> gather(const Matrix& m, i64 row, i64 column) {
+template <class Real>
+__attribute__((noinline)) Register<Real> gather(const Matrix& m, i64 row, i64 column) {
   char values[sizeof(Floats)] = {};
   const i64 count = std::min<i64>(m.columns.size - column, WIDTH<Real>);
-  if (m.dtype == DTYPE<Real>) move<Real>(values, sizeof(Real), m.at(row, column), m.columns.stride, count);
+  if (m.dtype == DTYPE<Real>)
+    move<Real>(values, sizeof(Real), m.at(row, column), m.columns.stride, count);
   else move<uint16_t>(values, 2, m.at(row, column), m.columns.stride, count);
   return read_register<Real>(values, m.dtype);
 }
 
-template <class Real> __attribute__((noinline)) void scatter(const Matrix& m, i64 row, i64 column, Register<Real> x) {
+template <class Real>
+__attribute__((noinline)) void scatter(const Matrix& m, i64 row, i64 column, Register<Real> x) {
   char values[sizeof(Floats)];
   write_register<Real>(values, m.dtype, x);
   const i64 count = std::min<i64>(m.columns.size - column, WIDTH<Real>);
-  if (m.dtype == DTYPE<Real>) move<Real>(m.at(row, column), m.columns.stride, values, sizeof(Real), count);
+  if (m.dtype == DTYPE<Real>)
+    move<Real>(m.at(row, column), m.columns.stride, values, sizeof(Real), count);
   else move<uint16_t>(m.at(row, column), m.columns.stride, values, 2, count);
 }
 
@@ -59,7 +65,8 @@ template <class Real, class F> INLINE void with_constant(Dtype dtype, F f) {
 
 // Copy a matrix, a pair of registers at a time. Its rows go `down` apart, and their pairs `along`.
 // Each row is padded with zeros to `width`.
-template <class Real> INLINE void spread(Real* to, i64 down, i64 along, i64 width, const Matrix& from) {
+template <class Real>
+INLINE void spread(Real* to, i64 down, i64 along, i64 width, const Matrix& from) {
   constexpr int N = WIDTH<Real>;
   const char* data = from.data;
   const Axis rows = from.rows;
@@ -79,7 +86,9 @@ template <class Real> INLINE void spread(Real* to, i64 down, i64 along, i64 widt
     const bool is_whole = from.has_dense_rows() && j + N <= from.columns.size;
     for (i64 i = 0; i < rows.size; ++i, target += down) {
       if (j >= from.columns.size) set(target, Register<Real>{});
-      else set(target, is_whole ? read_register<Real>(from.at(i, j), from.dtype) : gather<Real>(from, i, j));
+      else
+        set(target,
+            is_whole ? read_register<Real>(from.at(i, j), from.dtype) : gather<Real>(from, i, j));
     }
   }
 }
@@ -87,8 +96,9 @@ template <class Real> INLINE void spread(Real* to, i64 down, i64 along, i64 widt
 // Within every run of `Run` lanes, take `Step` lanes from x and from y in turn, from one half.
 template <int Run, int Step, int Half, class Values, int... I>
 INLINE Values zip(Values x, Values y, std::integer_sequence<int, I...>) {
-#define LANE (I / Run * Run + Half * Run / 2 + I % Run / (2 * Step) * Step + I % Step + \
-              I / Step % 2 * int(sizeof...(I)))
+#define LANE                                                                 \
+  (I / Run * Run + Half * Run / 2 + I % Run / (2 * Step) * Step + I % Step + \
+   I / Step % 2 * int(sizeof...(I)))
 #if defined(__clang__)
   return __builtin_shufflevector(x, y, LANE...);
 #else
@@ -124,7 +134,8 @@ template <class Real> struct Target {
 };
 
 template <class Real>
-__attribute__((noinline)) void finish_edge(const Target<Real>& c, int rows, i64 column, const Real* sums) {
+__attribute__((noinline)) void finish_edge(const Target<Real>& c, int rows, i64 column,
+                                           const Real* sums) {
   const int count = std::min<i64>(2 * WIDTH<Real>, c.columns - column);
   for (int i = 0; i < rows; ++i, sums += 2 * WIDTH<Real>) {
     Real* to = c.rows[i] + column;
@@ -135,9 +146,11 @@ __attribute__((noinline)) void finish_edge(const Target<Real>& c, int rows, i64 
   }
 }
 
-// `Rows` rows of a, whose strides are `Down` and `Along`, times every panel.
+// `Rows` rows of a, whose strides are `Down` and `Along`, times every panel. The first `rows`
+// count.
 template <class Real, int Rows, int Down, int Along>
-__attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real* a, const Real* b, i64 depth, Lookahead& ahead) {
+__attribute__((noinline)) void sweep(const Target<Real>& c, int rows, const Real* a, const Real* b,
+                                     i64 depth, Lookahead& ahead) {
   constexpr int N = WIDTH<Real>;
   for (i64 column = 0; column < c.columns; column += 2 * N) {
     Register<Real> sums[Rows][2];
@@ -146,6 +159,7 @@ __attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real*
       sums[i][0] = sums[i][1] = Register<Real>{};
       __builtin_prefetch(c.rows[i] + column), __builtin_prefetch(c.rows[i] + column + 2 * N - 1);
     }
+    // With nothing to fetch, it asks for what it has: a test in the loop would cost more.
     const char* wanted = ahead.take(depth * PREFETCH_BYTES);
     const i64 pace = wanted ? PREFETCH_BYTES : 0;
     if (!wanted) wanted = reinterpret_cast<const char*>(a);
@@ -177,15 +191,18 @@ __attribute__((noinline)) void pass(const Target<Real>& c, int rows, const Real*
 }
 
 template <class Real, int Down, int Along>
-void pass(const Matrix& c, Range rows, Mode mode, const Real* a, const Real* b, i64 depth, Lookahead& ahead) {
+void sweep(const Matrix& c, Range rows, Mode mode, const Real* a, const Real* b, i64 depth,
+           Lookahead& ahead) {
   Target<Real> target;
   target.columns = c.columns.size, target.mode = mode;
   for (int i = 0; i < HEIGHT; ++i)
     target.rows[i] = reinterpret_cast<Real*>(c.at(rows.start + std::min<i64>(i, rows.size - 1)));
   constexpr int THIRD = HEIGHT / 3;
-  if (rows.size > 2 * THIRD) pass<Real, HEIGHT, Down, Along>(target, rows.size, a, b, depth, ahead);
-  else if (rows.size > THIRD) pass<Real, 2 * THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
-  else pass<Real, THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
+  if (rows.size > 2 * THIRD)
+    sweep<Real, HEIGHT, Down, Along>(target, rows.size, a, b, depth, ahead);
+  else if (rows.size > THIRD)
+    sweep<Real, 2 * THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
+  else sweep<Real, THIRD, Down, Along>(target, rows.size, a, b, depth, ahead);
 }
 
 // Whether to read a matrix by rows. Picked columns can only be read as its transpose's rows.
@@ -194,7 +211,8 @@ bool is_by_rows(const Matrix& m) {
 }
 
 // Four columns of b, whose values are `Stored` densely, times a row that is padded with zeros.
-template <class Real, Dtype Stored> void dots(Real* results, const Real* row, const Matrix& turned) {
+template <class Real, Dtype Stored>
+void dots(Real* results, const Real* row, const Matrix& turned) {
   constexpr int N = WIDTH<Real>, RUNS = Sums<Real>::RUNS;
   const i64 depth = turned.columns.size, whole = depth / RUNS * RUNS;
   const char* columns[4];
@@ -203,16 +221,19 @@ template <class Real, Dtype Stored> void dots(Real* results, const Real* row, co
   for (i64 k = 0; k < whole; k += RUNS) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
-      prefetch(columns[j] + k * bytes(Stored) + 4 * turned.rows.stride - 512);
+      __builtin_prefetch(columns[j] + k * bytes(Stored) +
+                         4 * turned.rows.stride);  // The next four.
       for (int i = 0; i < RUNS / N; ++i)
-        sums[j].add(i, get(row + k + i * N), read_register<Real>(columns[j] + (k + i * N) * bytes(Stored), Stored));
+        sums[j].add(i, get(row + k + i * N),
+                    read_register<Real>(columns[j] + (k + i * N) * bytes(Stored), Stored));
     }
   }
 #pragma GCC unroll 4
   for (int j = 0; j < 4; ++j) results[j] = sums[j].total();
   for (int j = 0; whole < depth && j < turned.rows.size; ++j) {
     Sums<Real> rest;
-    for (int i = 0; whole + i * N < depth; ++i) rest.add(i, get(row + whole + i * N), gather<Real>(turned, j, whole + i * N));
+    for (int i = 0; whole + i * N < depth; ++i)
+      rest.add(i, get(row + whole + i * N), gather<Real>(turned, j, whole + i * N));
     results[j] += rest.total();
   }
 }
@@ -222,7 +243,8 @@ template <class Real, Dtype Stored> void dots(Real* results, const Real* row, co
 template <class Real> void read_rows(Real* to, i64 stride, const Matrix& from, i64 count) {
   spread(to, stride, 2 * WIDTH<Real>, from.columns.size, from);
   for (i64 i = from.rows.size; i < count; ++i)
-    for (i64 j = 0; j < from.columns.size; j += WIDTH<Real>) set(to + i * stride + j, Register<Real>{});
+    for (i64 j = 0; j < from.columns.size; j += WIDTH<Real>)
+      set(to + i * stride + j, Register<Real>{});
 }
 
 template <class Real> void write_rows(const Matrix& to, const Real* from, i64 stride) {
@@ -234,7 +256,8 @@ template <class Real> void write_rows(const Matrix& to, const Real* from, i64 st
     for (i64 i = 0; i < rows.size; ++i) {
       char* target = data + rows.offset(i);
 #pragma GCC unroll 2
-      for (i64 j = 0; j < whole; j += N) write_register<Real>(target + j * bytes(dtype), dtype, get(from + i * stride + j));
+      for (i64 j = 0; j < whole; j += N)
+        write_register<Real>(target + j * bytes(dtype), dtype, get(from + i * stride + j));
     }
   });
   for (i64 j = whole; j < to.columns.size; j += N)
@@ -262,7 +285,8 @@ template <class Real> void Multiplier<Real>::pack(const Matrix& b) {
 }
 
 template <class Real>
-void Multiplier<Real>::multiply_block(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b) {
+void Multiplier<Real>::multiply_block(const Matrix& c, Mode mode, const Matrix& a,
+                                      const Matrix& b) {
   const Range all = {0, a.rows.size};
   const i64 depth = a.columns.size;
   pack(b);
@@ -270,7 +294,7 @@ void Multiplier<Real>::multiply_block(const Matrix& c, Mode mode, const Matrix& 
     for (i64 i = 0; i < all.size; i += HEIGHT) {
       const Range rows = all.from(i, HEIGHT);
       read_rows(strip, DEPTH, a.some_rows(rows), HEIGHT);
-      pass<Real, DEPTH, 1>(c, rows, mode, strip, panels, depth, ahead);
+      sweep<Real, DEPTH, 1>(c, rows, mode, strip, panels, depth, ahead);
     }
     return;
   }
@@ -278,7 +302,7 @@ void Multiplier<Real>::multiply_block(const Matrix& c, Mode mode, const Matrix& 
     const Range rows = all.from(i, STRIP);
     read_rows(strip, STRIP, a.some_rows(rows).T());
     for (i64 j = 0; j < rows.size; j += HEIGHT)
-      pass<Real, 1, STRIP>(c, rows.from(j, HEIGHT), mode, strip + j, panels, depth, ahead);
+      sweep<Real, 1, STRIP>(c, rows.from(j, HEIGHT), mode, strip + j, panels, depth, ahead);
   }
 }
 
@@ -298,23 +322,27 @@ void Multiplier<Real>::multiply_few(const Matrix& c, Mode mode, const Matrix& a,
       for (i64 i = 0; i < a.rows.size; ++i) {
         Real results[4], *to = reinterpret_cast<Real*>(c.at(i, j));
         four_dots(results, panels + i * stride, four);
-        for (i64 n = 0; n < four.rows.size; ++n) to[n] = k || mode == ADD ? results[n] + to[n] : results[n];
+        for (i64 n = 0; n < four.rows.size; ++n)
+          to[n] = k || mode == ADD ? results[n] + to[n] : results[n];
       }
     }
   }
 }
 
 template <class Real>
-void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b, i64 all_rows) {
+void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b,
+                                i64 all_rows) {
   const Range height = {0, c.rows.size}, width = {0, c.columns.size}, depth = {0, a.columns.size};
-  if (std::max(height.size, all_rows) <= FEW_ROWS && c.dtype == DTYPE<Real> && is_by_rows(a) && b.T().has_dense_rows())
+  if (std::max(height.size, all_rows) <= FEW_ROWS && c.dtype == DTYPE<Real> && is_by_rows(a) &&
+      b.T().has_dense_rows())
     return multiply_few(c, mode, a, b);
   for (i64 j = 0; height.size && j < width.size; j += COLUMNS) {
     const Range columns = width.from(j, COLUMNS);
     const auto sum_into = [&](const Matrix& sums, const Matrix& left) {
       for (i64 k = 0; k == 0 || k < depth.size; k += DEPTH) {
         const Range terms = depth.from(k, DEPTH);
-        multiply_block(sums, k ? ADD : mode, left.some_columns(terms), b.some_rows(terms).some_columns(columns));
+        multiply_block(sums, k ? ADD : mode, left.some_columns(terms),
+                       b.some_rows(terms).some_columns(columns));
       }
     };
     if (c.dtype == DTYPE<Real>) {
@@ -324,10 +352,10 @@ void Multiplier<Real>::multiply(const Matrix& c, Mode mode, const Matrix& a, con
     for (i64 i = 0; i < height.size; i += 2 * TILE) {  // Narrow results are rounded only once.
       const Range rows = height.from(i, 2 * TILE);
       const Matrix result = c.some_rows(rows).some_columns(columns);
-      const Matrix sums = matrix(tiles[0], rows.size, columns.size, TILE);
-      if (mode == ADD) read_rows(tiles[0], TILE, result);
+      const Matrix sums = matrix(tiles, rows.size, columns.size, TILE);
+      if (mode == ADD) read_rows(tiles, TILE, result);
       sum_into(sums, a.some_rows(rows));
-      write_rows(result, tiles[0], TILE);
+      write_rows(result, tiles, TILE);
     }
   }
 }
@@ -336,19 +364,36 @@ template <class Real> double Multiplier<Real>::squares(const Matrix& a, const Ma
   const i64 rows = a.rows.size, height = a.columns.size, width = b.columns.size;
   const bool is_by_gram = rows * (height + width) < height * width;  // See gram.py.
   const Range down = {0, is_by_gram ? rows : height}, across = {0, is_by_gram ? rows : width};
+  Real *left = tiles, *right = is_by_gram ? tiles + TILE * TILE : tiles;
   double total = 0;
   for (i64 i = 0; i < down.size; i += TILE) {
     for (i64 j = 0; j < across.size; j += TILE) {
       const Range first = down.from(i, TILE), second = across.from(j, TILE);
       const auto product = [&](Real* to, const Matrix& x, const Matrix& y) {
-        multiply(matrix(to, first.size, second.size, second.size), OVERWRITE, x.some_rows(first), y.some_columns(second));
+        multiply(matrix(to, first.size, second.size, second.size), OVERWRITE, x.some_rows(first),
+                 y.some_columns(second));
       };
-      if (is_by_gram) product(tiles[0], a, a.T()), product(tiles[1], b, b.T());
-      else product(tiles[0], a.T(), b);
-      for (i64 k = 0; k < first.size * second.size; ++k) total += double(tiles[0][k]) * tiles[is_by_gram][k];
+      if (is_by_gram) product(left, a, a.T()), product(right, b, b.T());
+      else product(left, a.T(), b);
+      for (i64 k = 0; k < first.size * second.size; ++k) total += double(left[k]) * right[k];
     }
   }
-  return fabs(total);
+  return fabs(total);  // Rounding could make it negative.
+}
+
+template <class Real>
+void Multiplier<Real>::fill(const Gradient& gradient, i64 index, Range rows, Range columns,
+                            const Matrix& a, const Matrix& b) {
+  if (gradient.need == SQUARES) {
+    static_cast<double*>(gradient.data)[index] = squares(a, b);
+    return;
+  }
+  const i64 height = a.columns.size, width = b.columns.size;
+  const Matrix all = matrix(gradient.data, gradient.dtype, (index + 1) * height, width, width);
+  const Matrix result =
+      all.some_rows({index * height + rows.start, rows.size}).some_columns(columns);
+  ahead.expect(result);
+  multiply(result, OVERWRITE, a.T().some_rows(rows), b.some_columns(columns), height);
 }
 
 template class Multiplier<float>;

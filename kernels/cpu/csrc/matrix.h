@@ -1,72 +1,10 @@
-// Views of matrices in any dtype and layout, and their products. `Real` is the type to compute in.
+// Views of matrices in any dtype and layout, and their products.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
-#include <memory>
-#include <type_traits>
+#include <vector>
 
-#include "lanes.h"
-#include "threads.h"
-
-// A register's worth of values.
-template <class Real> constexpr int WIDTH = sizeof(Floats) / sizeof(Real);
-template <class Real, size_t Bytes> struct VectorOfBytes {
-  typedef Real type __attribute__((vector_size(Bytes)));
-};
-template <class Real> using Register = typename VectorOfBytes<Real, sizeof(Floats)>::type;
-template <class Real> constexpr Dtype DTYPE = std::is_same_v<Real, float> ? FLOAT32 : FLOAT64;
-
-template <class Real> INLINE Register<Real> get(const Real* from) {
-  Register<Real> x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
-}
-
-template <class Real> INLINE void set(Real* to, Register<Real> x) { std::memcpy(to, &x, sizeof x); }
-
-template <class Real> INLINE Register<Real> broadcast(Real x) { return x - Register<Real>{}; }
-
-// a * b + c, rounded once if the processor can.
-template <class Values> INLINE Values fused(Values a, Values b, Values c) {
-  [[maybe_unused]] constexpr bool is_float = sizeof a[0] == sizeof(float);
-#if defined(__AVX512F__)
-  if constexpr (is_float) return _mm512_fmadd_ps(a, b, c);
-  else return _mm512_fmadd_pd(a, b, c);
-#elif defined(__AVX2__)
-  if constexpr (is_float) return _mm256_fmadd_ps(a, b, c);
-  else return _mm256_fmadd_pd(a, b, c);
-#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
-  for (size_t i = 0; i < sizeof a / sizeof a[0]; ++i) c[i] = fma(a[i], b[i], c[i]);
-  return c;
-#else
-  return a * b + c;
-#endif
-}
-
-// Sixteen running sums in every build, so that all add in the same order.
-template <class Real> struct Sums {
-  static constexpr int RUNS = 16, REGISTERS = RUNS / WIDTH<Real>;
-  Register<Real> runs[REGISTERS] = {};
-
-  INLINE void add(int k, Register<Real> x, Register<Real> y) { runs[k] = fused(x, y, runs[k]); }
-
-  INLINE Real total() {
-    for (int half = REGISTERS / 2; half; half /= 2)
-      for (int k = 0; k < half; ++k) runs[k] += runs[k + half];
-    return fold(runs[0]);
-  }
-
-  template <class Values> static INLINE Real fold(Values x) {
-    if constexpr (sizeof x == 2 * sizeof(Real)) {
-      return x[0] + x[1];
-    } else {
-      typename VectorOfBytes<Real, sizeof x / 2>::type halves[2];
-      std::memcpy(halves, &x, sizeof x);
-      return fold(halves[0] + halves[1]);
-    }
-  }
-};
+#include "registers.h"
 
 constexpr i64 ceil_div(i64 x, i64 step) { return (x + step - 1) / step; }
 constexpr i64 round_up(i64 x, i64 step) { return ceil_div(x, step) * step; }
@@ -81,7 +19,9 @@ struct Range {
 
   // One of `count` nearly equal pieces, cut at multiples of `grain`.
   Range piece(i64 index, i64 count, i64 grain = 1) const {
-    const auto cut = [&](i64 i) { return std::min(size, ceil_div(size, grain) * i / count * grain); };
+    const auto cut = [&](i64 i) {
+      return std::min(size, ceil_div(size, grain) * i / count * grain);
+    };
     return {start + cut(index), cut(index + 1) - cut(index)};
   }
 };
@@ -107,14 +47,15 @@ struct Matrix {
   Matrix T() const { return {data, dtype, columns, rows}; }
 
   Matrix some_rows(Range range) const {
-    if (rows.picks) return {data, dtype, {range.size, rows.stride, rows.picks + range.start}, columns};
+    if (rows.picks)
+      return {data, dtype, {range.size, rows.stride, rows.picks + range.start}, columns};
     return {data + range.start * rows.stride, dtype, {range.size, rows.stride}, columns};
   }
 
   Matrix some_columns(Range range) const { return T().some_rows(range).T(); }
 
-  Matrix picked(const i64* picks, i64 count) const {
-    return {data, dtype, {count, rows.stride, picks}, columns};
+  Matrix picked(const std::vector<i64>& picks) const {
+    return {data, dtype, {i64(picks.size()), rows.stride, picks.data()}, columns};
   }
 };
 
@@ -140,13 +81,20 @@ struct Stack {
   }
 };
 
-// Between a matrix and an array whose rows are padded to whole registers. Reading fills that padding
-// with zeros, and further rows too, up to `count`.
+// Between a matrix and an array whose rows are padded to whole registers. Reading fills that
+// padding with zeros, and further rows too, up to `count`.
 template <class Real> void read_rows(Real* to, i64 stride, const Matrix& from, i64 count = 0);
 template <class Real> void write_rows(const Matrix& to, const Real* from, i64 stride);
 
 enum Mode { OVERWRITE, ADD };
 enum Need : i64 { NOTHING, GRADIENT, SQUARES };
+
+// Where a weight's gradient goes: its matrices one after another, or for each a double.
+struct Gradient {
+  Need need;
+  void* data;
+  Dtype dtype;
+};
 
 // Memory that will be wanted soon. A product asks for it bit by bit, while it has arithmetic to do.
 class Lookahead {
@@ -181,68 +129,28 @@ class Lookahead {
 // whether the product has few rows.
 template <class Real> class Multiplier {
  public:
-  static constexpr i64 TILE = 256;  // Good sizes to cut at are multiples of this,
-  static constexpr i64 PANEL = 2 * WIDTH<Real>;  // or for columns at least of this.
+  static constexpr i64 PANEL = 2 * WIDTH<Real>;  // Columns are best cut at its multiples.
 
   // The rows of `c` must be dense. If they are one thread's share of more, `all_rows` says of how
   // many, so that the number of threads changes no bit.
   void multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b, i64 all_rows = 0);
 
-  // The sum of the squares of a.T() * b.
-  double squares(const Matrix& a, const Matrix& b);
+  // Some rows and columns of a gradient's matrix, a.T() * b; or the sum of all its squares.
+  void fill(const Gradient& gradient, i64 index, Range rows, Range columns, const Matrix& a,
+            const Matrix& b);
 
   Lookahead ahead;
 
  private:
-  static constexpr i64 DEPTH = 256, COLUMNS = 256, STRIP = 48, FEW_ROWS = 6;
+  static constexpr i64 DEPTH = 256, COLUMNS = 256, STRIP = 48, TILE = 256, FEW_ROWS = 6;
 
   void multiply_block(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
   void multiply_few(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b);
   void pack(const Matrix& b);
+  double squares(const Matrix& a, const Matrix& b);
 
+  static_assert(COLUMNS <= TILE && PANEL <= STRIP);
   alignas(64) Real panels[DEPTH * COLUMNS];
   alignas(64) Real strip[DEPTH * STRIP];
-  alignas(64) Real tiles[2][TILE * TILE];
+  alignas(64) Real tiles[2 * TILE * TILE];
 };
-
-// Threads for one call, each with a `Desk` of its own to work on.
-template <class Desk> class Team {
- public:
-  // `work` counts multiply-adds.
-  Team(Threads threads, double work)
-      : threads(threads), size(std::clamp<double>(work / WORK_OF_A_THREAD, 1, threads.count)) {
-    for (i64 i = 0; i < size; ++i) desks.emplace_back(new Desk);
-  }
-
-  // Call `task(desk, i)` for each i below `count`, taking them in order.
-  template <class Task> void for_each(i64 count, Task task) {
-    std::atomic<i64> seats = 0, next = 0;
-    std::atomic<bool> has_failed = false;
-    threads.run(std::min(count, size), [&] {
-      const i64 seat = seats++;
-      try {
-        for (i64 i; seat < size && (i = next++) < count;) task(*desks[seat], i);
-      } catch (const std::bad_alloc&) {
-        has_failed = true;
-      }
-    });
-    if (has_failed) throw std::bad_alloc();
-  }
-
-  const Threads threads;
-  const i64 size;
-
- private:
-  static constexpr double WORK_OF_A_THREAD = 1 << 19;  // Less is done before one wakes.
-  std::vector<std::unique_ptr<Desk>> desks;
-};
-
-// Call `f` with a zero of the type to compute in. Returns whether there was enough memory.
-template <class F> bool computing_in(Dtype dtype, F f) {
-  try {
-    dtype == FLOAT64 ? f(0.0) : f(0.0f);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-}

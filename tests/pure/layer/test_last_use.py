@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 
 import puremoe as pm
 from puremoe.kernels import spent
-from puremoe.kernels.reference import experts
 from tests import matrix, oracle
 from tests.helpers import randn, random_params
 
@@ -20,17 +19,15 @@ ONCE = {"retain_graph": False, "create_graph": False}
 
 @pytest.fixture(autouse=True)
 def overwritten(monkeypatch):
-    """Make the reference kernel destroy what it may, as Hopper's does. Lists whether it could."""
-    backward, claims = experts.backward, []
+    """Lists whether each backward pass could write over them, as the CPU's kernel then does."""
+    claim, claims = spent.claim, []
 
-    def destructive(operands):
-        grads, pre = backward(operands), operands.pre
-        claims.append(spent.claim(pre))
-        if claims[-1]:
-            pre.data.fill_(torch.nan)
-        return grads
+    def noted(pre):
+        claims.append(claim(pre))
+        return claims[-1]
 
-    monkeypatch.setattr(experts, "backward", destructive)
+    monkeypatch.setenv("PUREMOE_BACKEND", "cpu")
+    monkeypatch.setattr(spent, "claim", noted)
     return claims
 
 
