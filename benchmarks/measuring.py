@@ -37,7 +37,9 @@ SMALL = Shape(4096, 512, 512, 16, 2)
 class Problem:
     """Random weights, tokens and cotangent: by default bfloat16 on a GPU, float32 on a CPU."""
 
-    def __init__(self, shape: Shape, device: str = "cuda", dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, shape: Shape, device: str = "cuda", dtype: torch.dtype | None = None
+    ) -> None:
         tokens, dim, hidden, count, self.k = shape
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
 

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from puremoe.kernels.cpu import library
+
 # Triton reads this when a kernel is defined, so a process either interprets or compiles.
 INTERPRETING = not torch.cuda.is_available() and find_spec("triton") is not None
 if INTERPRETING:
@@ -28,3 +30,14 @@ def backend(request, monkeypatch):
     else:
         monkeypatch.setenv("PUREMOE_BACKEND", request.param)
     return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def native(monkeypatch):
+    monkeypatch.setenv("PUREMOE_BACKEND", "cpu")
+
+
+@pytest.fixture(params=library.runnable())
+def build(request, monkeypatch):
+    """Each build of the C++ library that this processor runs."""
+    monkeypatch.setattr(library, "best", lambda: request.param)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.backends import backend  # noqa: F401
+from tests.backends import backend, build, native  # noqa: F401
 from tests.ranks import free_the_gpu  # noqa: F401
 
 torch.set_num_threads(1)  # The tests run in parallel, a process to a core.

@@ -18,16 +18,7 @@ from puremoe.pure import internals
 from tests.pure.optim.runs import BF16, F16, F32, F64, assert_near, assert_same, ours, problem
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def _native(monkeypatch):
-    monkeypatch.setenv("PUREMOE_BACKEND", "cpu")
-
-
-@pytest.fixture(params=library.runnable())
-def build(request, monkeypatch):
-    monkeypatch.setattr(library, "best", lambda: request.param)
+pytestmark = pytest.mark.usefixtures("native")
 
 
 @pytest.fixture(params=[False, True], ids=["fast_divider", "slow_divider"])

@@ -134,7 +134,7 @@ template <class Real> struct Pass {
     const i64 pieces = ceil_div(team.size, sets), mean = ceil_div(rows.size(), sets * experts);
     const auto cost = [&](Cuts c) { return c.tokens * width + c.columns * mean; };
     Cuts best = {pieces, 1};
-    for (i64 n = 2; n <= pieces && n * Desk::PANEL <= width; ++n)
+    for (i64 n = 2; n <= pieces && n * PANEL<Real> <= width; ++n)
       if (pieces % n == 0 && cost({pieces / n, n}) < cost(best)) best = {pieces / n, n};
     return best;
   }
@@ -148,7 +148,7 @@ template <class Real> struct Pass {
     const Range own =
         Range{set * count, count}.piece(piece / cuts.columns % cuts.tokens, cuts.tokens);
     const Range columns =
-        Range{0, total.columns.size}.piece(piece % cuts.columns, cuts.columns, Desk::PANEL);
+        Range{0, total.columns.size}.piece(piece % cuts.columns, cuts.columns, PANEL<Real>);
     for (i64 token = own.start; token < own.end(); ++token)
       std::memset(total.at(token, columns.start), 0, columns.size * sizeof(Real));
     for (i64 expert = 0; expert < experts; ++expert) {

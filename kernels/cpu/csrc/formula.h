@@ -70,30 +70,29 @@ template <class Real> class Interpreter {
     for (i64 i = 0; i < count; ++i) to[i] = result; \
     return;
     switch (operation) {
-      case NUMBER:
-        return;
-        BY_REGISTER(WHERE, x != 0 ? y : z)
-        BY_REGISTER(NEG, -x)
-        BY_REGISTER(EXP, exp(x))
-        BY_REGISTER(EXPM1, expm1(x))
-        BY_REGISTER(TANH, tanh(x))
-        BY_REGISTER(ERF, erf(x))
-        BY_REGISTER(PLUS, x + y)
-        BY_REGISTER(MINUS, x - y)
-        BY_REGISTER(TIMES, x * y)
-        BY_REGISTER(OVER, x / y)
-        BY_REGISTER(MAXIMUM, (x > y) | (x != x) ? x : y)
-        BY_REGISTER(MINIMUM, (x < y) | (x != x) ? x : y)
-        BY_REGISTER(LT, x < y ? one : zero)
-        BY_REGISTER(LE, x <= y ? one : zero)
-        BY_REGISTER(EQ, x == y ? one : zero)
-        BY_UNIT(LOG, log(a[i]))
-        BY_UNIT(LOG1P, log1p(a[i]))
-        BY_UNIT(SQRT, sqrt(a[i]))
-        BY_UNIT(SIN, sin(a[i]))
-        BY_UNIT(COS, cos(a[i]))
-        BY_UNIT(FLOOR, floor(a[i]))
-        BY_UNIT(POW, pow(a[i], b[i]))
+      case NUMBER: return;
+      BY_REGISTER(WHERE, x != 0 ? y : z)
+      BY_REGISTER(NEG, -x)
+      BY_REGISTER(EXP, exp(x))
+      BY_REGISTER(EXPM1, expm1(x))
+      BY_REGISTER(TANH, tanh(x))
+      BY_REGISTER(ERF, erf(x))
+      BY_REGISTER(PLUS, x + y)
+      BY_REGISTER(MINUS, x - y)
+      BY_REGISTER(TIMES, x * y)
+      BY_REGISTER(OVER, x / y)
+      BY_REGISTER(MAXIMUM, (x > y) | (x != x) ? x : y)
+      BY_REGISTER(MINIMUM, (x < y) | (x != x) ? x : y)
+      BY_REGISTER(LT, x < y ? one : zero)
+      BY_REGISTER(LE, x <= y ? one : zero)
+      BY_REGISTER(EQ, x == y ? one : zero)
+      BY_UNIT(LOG, log(a[i]))
+      BY_UNIT(LOG1P, log1p(a[i]))
+      BY_UNIT(SQRT, sqrt(a[i]))
+      BY_UNIT(SIN, sin(a[i]))
+      BY_UNIT(COS, cos(a[i]))
+      BY_UNIT(FLOOR, floor(a[i]))
+      BY_UNIT(POW, pow(a[i], b[i]))
     }
 #undef BY_REGISTER
 #undef BY_UNIT

@@ -85,10 +85,8 @@ INLINE void spread(Real* to, i64 down, i64 along, i64 width, const Matrix& from)
     Real* target = to + j / (2 * N) * along + j % (2 * N);
     const bool is_whole = from.has_dense_rows() && j + N <= from.columns.size;
     for (i64 i = 0; i < rows.size; ++i, target += down) {
-      if (j >= from.columns.size) set(target, Register<Real>{});
-      else
-        set(target,
-            is_whole ? read_register<Real>(from.at(i, j), from.dtype) : gather<Real>(from, i, j));
+      if (is_whole) set(target, read_register<Real>(from.at(i, j), from.dtype));
+      else set(target, j < from.columns.size ? gather<Real>(from, i, j) : Register<Real>{});
     }
   }
 }
@@ -146,8 +144,8 @@ __attribute__((noinline)) void finish_edge(const Target<Real>& c, int rows, i64 
   }
 }
 
-// `Rows` rows of a, whose strides are `Down` and `Along`, times every panel. The first `rows`
-// count.
+// `Rows` rows of a, whose strides are `Down` and `Along`, times every panel.
+// Only the first `rows` are stored.
 template <class Real, int Rows, int Down, int Along>
 __attribute__((noinline)) void sweep(const Target<Real>& c, int rows, const Real* a, const Real* b,
                                      i64 depth, Lookahead& ahead) {
@@ -210,7 +208,7 @@ bool is_by_rows(const Matrix& m) {
   return m.rows.picks || !(m.columns.picks || (m.T().has_dense_rows() && !m.has_dense_rows()));
 }
 
-// Four columns of b, whose values are `Stored` densely, times a row that is padded with zeros.
+// A row that is padded with zeros, times up to four columns of b: the dense rows of `turned`.
 template <class Real, Dtype Stored>
 void dots(Real* results, const Real* row, const Matrix& turned) {
   constexpr int N = WIDTH<Real>, RUNS = Sums<Real>::RUNS;
@@ -221,11 +219,10 @@ void dots(Real* results, const Real* row, const Matrix& turned) {
   for (i64 k = 0; k < whole; k += RUNS) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
-      __builtin_prefetch(columns[j] + k * bytes(Stored) +
-                         4 * turned.rows.stride);  // The next four.
-      for (int i = 0; i < RUNS / N; ++i)
-        sums[j].add(i, get(row + k + i * N),
-                    read_register<Real>(columns[j] + (k + i * N) * bytes(Stored), Stored));
+      const char* at = columns[j] + k * bytes(Stored);
+      __builtin_prefetch(at + 4 * turned.rows.stride);  // For the next four.
+      for (int i = 0; i < RUNS / N; ++i, at += N * bytes(Stored))
+        sums[j].add(i, get(row + k + i * N), read_register<Real>(at, Stored));
     }
   }
 #pragma GCC unroll 4
@@ -265,20 +262,20 @@ template <class Real> void write_rows(const Matrix& to, const Real* from, i64 st
 }
 
 template <class Real> void Multiplier<Real>::pack(const Matrix& b) {
-  constexpr int N = WIDTH<Real>;
-  const i64 depth = b.rows.size, width = b.columns.size, padded = round_up(width, PANEL);
-  if (is_by_rows(b)) return spread(panels, PANEL, PANEL * depth, padded, b);
-  for (i64 j = 0; j < width; j += PANEL) {
-    read_rows(strip, DEPTH, b.some_columns(Range{0, width}.from(j, PANEL)).T(), PANEL);
+  constexpr int N = WIDTH<Real>, P = PANEL<Real>;
+  const i64 depth = b.rows.size, width = b.columns.size, padded = round_up(width, P);
+  if (is_by_rows(b)) return spread(panels, P, P * depth, padded, b);
+  for (i64 j = 0; j < width; j += P) {
+    read_rows(strip, DEPTH, b.some_columns(Range{0, width}.from(j, P)).T(), P);
     // This may write past the panel's end, where the next is yet to come.
     for (i64 k = 0; k < depth; k += N) {
-      for (int half = 0; half < PANEL; half += N) {
+      for (int half = 0; half < P; half += N) {
         Register<Real> x[N];
 #pragma GCC unroll 16
         for (int i = 0; i < N; ++i) x[i] = get(strip + (half + i) * DEPTH + k);
         transpose<Real>(x);
 #pragma GCC unroll 16
-        for (int i = 0; i < N; ++i) set(panels + j * depth + (k + i) * PANEL + half, x[i]);
+        for (int i = 0; i < N; ++i) set(panels + j * depth + (k + i) * P + half, x[i]);
       }
     }
   }

@@ -86,6 +86,9 @@ struct Stack {
 template <class Real> void read_rows(Real* to, i64 stride, const Matrix& from, i64 count = 0);
 template <class Real> void write_rows(const Matrix& to, const Real* from, i64 stride);
 
+// The columns that a product takes at once. A result is best cut at its multiples.
+template <class Real> constexpr i64 PANEL = 2 * WIDTH<Real>;
+
 enum Mode { OVERWRITE, ADD };
 enum Need : i64 { NOTHING, GRADIENT, SQUARES };
 
@@ -129,8 +132,6 @@ class Lookahead {
 // whether the product has few rows.
 template <class Real> class Multiplier {
  public:
-  static constexpr i64 PANEL = 2 * WIDTH<Real>;  // Columns are best cut at its multiples.
-
   // The rows of `c` must be dense. If they are one thread's share of more, `all_rows` says of how
   // many, so that the number of threads changes no bit.
   void multiply(const Matrix& c, Mode mode, const Matrix& a, const Matrix& b, i64 all_rows = 0);
@@ -149,7 +150,7 @@ template <class Real> class Multiplier {
   void pack(const Matrix& b);
   double squares(const Matrix& a, const Matrix& b);
 
-  static_assert(COLUMNS <= TILE && PANEL <= STRIP);
+  static_assert(COLUMNS <= TILE && PANEL<Real> <= STRIP);
   alignas(64) Real panels[DEPTH * COLUMNS];
   alignas(64) Real strip[DEPTH * STRIP];
   alignas(64) Real tiles[2 * TILE * TILE];

@@ -237,7 +237,7 @@ template <class Real> void backward(const RouteBackward& b) {
   team.for_each(b.kept * pieces, [&](Desk<Real>& desk, i64 i) {
     const i64 batch = i / pieces;
     const Range own = Range{0, tokens}.piece(batch, b.kept);
-    const Range columns = Range{0, dim}.piece(i % pieces, pieces, desk.PANEL);
+    const Range columns = Range{0, dim}.piece(i % pieces, pieces, PANEL<Real>);
     desk.fill(b.d_gate, batch, {0, a.experts}, columns, g.some_rows(own), a.x().some_rows(own));
   });
 }
