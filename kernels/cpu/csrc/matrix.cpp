@@ -220,7 +220,6 @@ void dots(Real* results, const Real* row, const Matrix& turned) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
       const char* at = columns[j] + k * bytes(Stored);
-      __builtin_prefetch(at + 4 * turned.rows.stride);  // For the next four.
       for (int i = 0; i < RUNS / N; ++i, at += N * bytes(Stored))
         sums[j].add(i, get(row + k + i * N), read_register<Real>(at, Stored));
     }
