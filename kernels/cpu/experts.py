@@ -60,7 +60,7 @@ def _room(b: Backward, weight: Tensor | None, need: int) -> Tensor | None:
 def _run(
     name: str, a: Experts, order: int, pre: Tensor | None, keeps_hidden: bool, *more: int
 ) -> None:
-    """Lay out an ``Experts``, with the formula up to its derivative ``order``, and then ``more``."""
+    """Lay out an ``Experts``, with the formula up to derivative ``order``, and then ``more``."""
     dtype, (*batch, tokens, choices), count = a.x.dtype, a.weights.shape, a.sources.shape[-1]
     weights, batches = cast(a.weights, wide(dtype)), prod(batch)
     dense = weights.contiguous(), a.sources.contiguous(), a.offsets.contiguous()

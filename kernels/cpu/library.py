@@ -12,6 +12,7 @@ import torch
 BUILDS = ("avx512", "avx2", "portable")
 
 _IMPORTER = os.getpid()
+_REBUILD = "reinstall puremoe, or in a checkout run: python setup.py build_ext --inplace"
 
 
 @cache
@@ -30,11 +31,11 @@ def best() -> str:
 def load(build: str, *, keep_gil: bool = False) -> ctypes.CDLL:
     """The library; ``OSError`` says why if there is none."""
     if (path := _path(build)) is None:
-        raise OSError(
-            "its C++ library was not built. Install a C++17 compiler and reinstall puremoe, or in "
-            "a checkout run: python setup.py build_ext --inplace"
-        )
-    return ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
+        raise OSError(f"its C++ library was not built. Install a C++17 compiler and {_REBUILD}")
+    library = ctypes.PyDLL(path) if keep_gil else ctypes.CDLL(path)
+    if not hasattr(library, "puremoe_experts_forward"):
+        raise OSError(f"its C++ library is that of an older version; {_REBUILD}")
+    return library
 
 
 def openmp() -> int:

@@ -135,6 +135,12 @@ def test_without_the_library_it_warns_once_and_works(monkeypatch):
             cached.cache_clear()
 
 
+def test_a_library_left_by_an_older_version_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "_path", lambda build: torch._C.__file__)
+    with pytest.raises(OSError, match="older version; reinstall"):
+        library.load.__wrapped__("portable")
+
+
 def test_the_build_succeeds_without_a_compiler(tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     places = ["--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "temp"]
