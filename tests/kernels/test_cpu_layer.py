@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 import puremoe as pm
 from puremoe.kernels.cpu import experts, library, route
@@ -148,9 +147,10 @@ def through_one_unit(f, x):
     return pm.apply_experts(params, x[:, None], routing, config)[:, 0]
 
 
-@pytest.mark.parametrize("f", [torch.exp, torch.expm1, torch.tanh, torch.erf, F.relu])
-def test_functions_are_within_three_units_in_the_last_place(build, f):
-    ends = torch.tensor([0, 88.72, 88.73, 103.9, 3e38, torch.inf, torch.nan])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "relu"])
+def test_functions_are_within_three_units_in_the_last_place(build, name):
+    f = getattr(torch, name)
+    ends = torch.tensor([0, 1e-45, 1e-40, 1, 88.72, 88.73, 103.9, 3e38, torch.inf, torch.nan])
     sizes = torch.cat([torch.logspace(-37, 2.1, 5000), torch.linspace(0, 12, 5000), ends])
     x = torch.cat([sizes, -sizes])
     actual, expected = through_one_unit(f, x), f(x.double()).float()
