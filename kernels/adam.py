@@ -1,11 +1,13 @@
 """The optimizer's kernels, for leaves that agree in dtypes and devices. SGD is a special case."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from puremoe.kernels import adam_offload, backend
 from puremoe.kernels.multi_tensor import Columns, Table, dense, tabulate
-from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam import Given, Options, Scalars
 from puremoe.kernels.reference.adam_backward import pulled_back
 
 
@@ -17,22 +19,20 @@ def update(inputs: Columns, scalars: Scalars, options: Options) -> list[Tensor]:
     return [x for column in outputs for x in column]
 
 
-def update_in_place(
-    inputs: Columns, table: Table | None, scalars: Scalars, options: Options
-) -> None:
+def update_in_place(inputs: Columns, table: Table | None, scalars: Given, options: Options) -> None:
     """Overwrite all but the gradients. ``table`` saves time, where the caller has one already."""
     if table is not None:
         _run(table, scalars, options)
     else:
         outputs = [list(map(dense, column)) for column in inputs[1:]]
-        table = tabulate([inputs[0], *outputs], outputs, batched=scalars.steps.ndim > 0)
+        table = tabulate([inputs[0], *outputs], outputs, batched=scalars[2].ndim > 0)
         _run(table, scalars, options)
         for column, results in zip(inputs[1:], outputs, strict=True):
             for x, result in zip(column, results, strict=True):
                 if result is not x:
                     x.copy_(result)
-    for column in inputs[1:]:  # Or a pending backward pass would use the new values unawares.
-        torch.autograd.graph.increment_version(column)
+    # Or a pending backward pass would use the new values unawares.
+    torch.autograd.graph.increment_version(chain(*inputs[1:]))
 
 
 def pull_back(
@@ -56,10 +56,11 @@ def sum_squares(table: Table) -> Tensor:
     return backend.load("adam", table.inputs[0][0].device).sum_squares(table)
 
 
-def _run(table: Table, scalars: Scalars, options: Options) -> None:
+def _run(table: Table, scalars: Given, options: Options) -> None:
     if options.settings:
         table.rows["setting"] = options.settings
-    devices = [column[0].device for column in table.inputs if column]
-    is_offloaded = devices[-1] != devices[0]
-    kernels = adam_offload if is_offloaded else backend.load("adam", devices[0])
+    _, params, mu, _, residual = table.inputs
+    device = params[0].device
+    is_offloaded = (mu or residual or params)[0].device != device
+    kernels = adam_offload if is_offloaded else backend.load("adam", device)
     kernels.update(table, scalars, options)

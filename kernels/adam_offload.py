@@ -12,7 +12,7 @@ from torch import Tensor
 
 from puremoe.kernels import backend
 from puremoe.kernels.multi_tensor import HOST, Table, tabulate
-from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam import Given, Options, Scalars, as_tensors
 
 BUCKET_SIZE = 2**23  # Elements: long enough to hide a bucket's Python behind its copies.
 
@@ -24,10 +24,10 @@ def empty_like(column: list[Tensor], beside: torch.device) -> list[Tensor]:
     return [torch.empty_like(x, memory_format=layout, pin_memory=pin) for x in column]
 
 
-def update(table: Table, scalars: Scalars, options: Options) -> None:
+def update(table: Table, given: Given, options: Options) -> None:
     (grads, params, *state), (new_params, *new_state) = table.inputs, table.outputs
     device, kernels = params[0].device, backend.load("adam", HOST)
-    scalars = Scalars._make(x if x is None else x.cpu() for x in scalars)
+    scalars = Scalars._make(x if x is None else x.cpu() for x in as_tensors(given))
     main, (down, up) = torch.cuda.current_stream(device), _streams(device)
 
     def fetch(bucket: slice) -> tuple[list[list[Tensor]], torch.cuda.Event]:

@@ -69,8 +69,9 @@ def tabulate(inputs: Columns, outputs: Columns = (), *, batched: bool = False) -
 
 def dtypes(inputs: Columns) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
     """Those of the gradients, the parameters and the state, which is float32 if there is none."""
-    grad, param, *state = (column[0].dtype for column in inputs if column)
-    return grad, param, state[0] if state else torch.float32
+    grads, params, mu, _, residual = inputs
+    state = mu or residual
+    return grads[0].dtype, params[0].dtype, state[0].dtype if state else torch.float32
 
 
 def dense(x: Tensor) -> Tensor:

@@ -477,10 +477,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 @cache
-def impl_offset() -> int:
-    """Where a tensor's object points to its ``TensorImpl``; zero if that is not where expected."""
+def c_interface() -> tuple[str, int]:
+    """A library that is linked to torch's C functions, and where a tensor's object points to its
+    ``TensorImpl``; zero if that is not where expected.
+    """
     x, offset = torch.empty(0, device="cpu"), object.__basicsize__
-    return offset if ctypes.c_void_p.from_address(id(x) + offset).value == x._cdata else 0
+    is_there = ctypes.c_void_p.from_address(id(x) + offset).value == x._cdata
+    return _require("_C.__file__"), offset if is_there else 0
 
 
 def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -3,12 +3,14 @@
 ``None`` is an empty node, and a dict's leaves come in the order of its sorted keys.
 """
 
+import builtins
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import optree
 import torch
 
+from puremoe.kernels.cpu.columns import columns
 from puremoe.pure import internals
 
 Tree = Any
@@ -53,6 +55,12 @@ def of_type(kind: type) -> IsLeaf:
     return None if torch.compiler.is_compiling() else type.__instancecheck__.__get__(kind)
 
 
+def types(values: Iterable[Any]) -> set[type]:
+    if torch.compiler.is_compiling():
+        return {type(x) for x in values}
+    return {*builtins.map(type, values)}  # Twice as quick.
+
+
 def flatten_up_to(structure: Structure, tree: Tree) -> list[Any]:
     """What ``tree`` holds where ``structure`` has leaves; ``ValueError`` if they do not match."""
     if torch.compiler.is_compiling():
@@ -61,6 +69,14 @@ def flatten_up_to(structure: Structure, tree: Tree) -> list[Any]:
         if found.paths() == structure.paths():
             return values
     return structure.flatten_up_to(tree)
+
+
+def plain_columns(trees: list[Tree]) -> list[list[Any]] | None:
+    """The first tree's leaves, and ``flatten_up_to`` of the others, without finding a structure.
+
+    It is ``None`` unless they match, and the first has only tensors in Python's own containers.
+    """
+    return None if torch.compiler.is_compiling() else columns(trees)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
@@ -74,8 +90,8 @@ def leaves(tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
 def map(f: Callable[..., Any], tree: Tree, *others: Tree, is_leaf: IsLeaf = None) -> Tree:
     """Apply ``f`` to each leaf of ``tree`` and to what ``others`` hold in the same place."""
     values, structure = flatten(tree, is_leaf=is_leaf)
-    columns = [flatten_up_to(structure, other) for other in others]
-    return unflatten(structure, [f(*row) for row in zip(values, *columns, strict=True)])
+    beside = [flatten_up_to(structure, other) for other in others]
+    return unflatten(structure, [f(*row) for row in zip(values, *beside, strict=True)])
 
 
 def broadcast(prefix: Tree, tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
@@ -96,9 +112,9 @@ def owners(prefix: Structure, tree: Tree, structure: Structure | None = None) ->
     ``structure`` is that of ``tree``, if it is known.
     """
     structure = flatten(tree)[1] if structure is None else structure
-    flatten_up_to(prefix, tree)  # For its ValueError.
     if not torch.compiler.is_compiling() and prefix == structure:
         return [*range(structure.num_leaves)]  # Listing the paths would take a step's time.
+    flatten_up_to(prefix, tree)  # For its ValueError.
     numbers = {path: i for i, path in enumerate(prefix.paths())}
 
     def above(path: tuple[Any, ...]) -> int:

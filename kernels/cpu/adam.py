@@ -1,6 +1,7 @@
 """The optimizer's step, its backward pass and the gradients' norm, on torch's number of threads."""
 
-from ctypes import addressof, c_char, c_int64
+from array import array
+from ctypes import addressof, c_char
 from math import prod
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from puremoe.kernels.cpu import library
 from puremoe.kernels.cpu.operands import DTYPES
 from puremoe.kernels.multi_tensor import HOST, Table, dtypes, extent
-from puremoe.kernels.reference.adam import HYPERS, Options, Scalars
+from puremoe.kernels.reference.adam import HYPERS, Given, Options, Scalars, width
 
 _CHUNK = 2**16
 
 
-def update(table: Table, scalars: Scalars, options: Options) -> None:
+def update(table: Table, scalars: Given, options: Options) -> None:
     _step("update", table, b"", scalars, options)
 
 
@@ -37,14 +38,24 @@ def _step(
     name: str,
     table: Table,
     more: bytes | bytearray,
-    scalars: Scalars,
+    scalars: Given,
     options: Options,
     *words: int,
 ) -> None:
-    held = [x if x is None else x.cpu().contiguous() for x in scalars]
-    pointers = [0 if x is None else x.data_ptr() for x in held]
-    recipe = *pointers, scalars.rates.shape[-1], *options[1:]
+    pointers, _held = zip(*map(_in_memory, scalars), strict=True)
+    recipe = *pointers, width(scalars[1]), *options[1:]
     _call(name, table, more, *recipe, *map(DTYPES.index, dtypes(table.inputs)), *words)
+
+
+def _in_memory(x: Tensor | list[float] | None) -> tuple[int, object]:
+    """The address of its values, and what must live while they are read."""
+    if x is None:
+        return 0, x
+    if isinstance(x, list):
+        numbers = array("d", x)
+        return numbers.buffer_info()[0], numbers
+    x = x.cpu().contiguous()
+    return x.data_ptr(), x
 
 
 def _call(name: str, table: Table, more: bytes | bytearray, *words: int) -> None:
@@ -52,4 +63,4 @@ def _call(name: str, table: Table, more: bytes | bytearray, *words: int) -> None
     data = table.data + more if more else table.data
     work = addressof(c_char.from_buffer(data)), *extent(table.data, _CHUNK)
     words = (*work, prod(table.batch), _CHUNK, torch.get_num_threads(), library.openmp(), *words)
-    getattr(library.load(library.best()), f"puremoe_{name}")((c_int64 * len(words))(*words))
+    getattr(library.load(library.best()), f"puremoe_{name}")(array("q", words).tobytes())

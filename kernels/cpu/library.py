@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,6 +37,29 @@ def load(build: str, *, keep_gil: bool = False) -> ctypes.CDLL:
     if not hasattr(library, "puremoe_experts_forward"):
         raise OSError(f"its C++ library is that of an older version; {_REBUILD}")
     return library
+
+
+def on_objects(
+    name: str, arguments: int, functions: str, objects: Sequence[object], *words: object
+) -> Callable[..., bool] | None:
+    """A function of ours that takes Python's objects; ``None`` if the library lacks it.
+
+    To spare the build Python's headers, it is given a struct first: the addresses of the
+    interpreter's ``functions`` and of ``objects``, where an object names its type, and ``words``.
+    """
+    try:
+        function = load(best(), keep_gil=True)[name]
+    except (OSError, AttributeError):
+        return None
+    pointer = ctypes.c_void_p
+    function.argtypes, function.restype = (pointer, *[ctypes.py_object] * arguments), ctypes.c_bool
+    members = (
+        *(ctypes.cast(ctypes.pythonapi[x], pointer) for x in functions.split()),
+        *map(id, objects),
+        object.__basicsize__ - ctypes.sizeof(pointer),  # Every object's head ends with its type.
+        *words,
+    )
+    return partial(function, (pointer * len(members))(*members))
 
 
 def openmp() -> int:

@@ -1,13 +1,13 @@
 """Tabulate an ordinary step's leaves in C++, for any device.
 
 Asking a tensor for its shape, dtype, device, layout and address costs a microsecond in Python,
-which is longer than a GPU takes to update a small leaf. DLPack's C interface answers at once.
+which is longer than a GPU takes to update a small leaf. torch's C interface answers at once.
 """
 
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,27 +15,34 @@ import torch
 from puremoe.kernels.cpu import library
 from puremoe.kernels.multi_tensor import ROW
 
+# A library that leads to torch's C functions; and where a tensor's object points to its
+# ``TensorImpl``, or zero if that is not known.
+Interface = tuple[str, int]
+
 _KIND_BYTES = 20  # For each of a leaf's five tensors, a word for its dtype and device.
-_IS_NEG = torch.Tensor.is_neg  # Kept alive for C++, which has only its address.
+
+# ``Python`` and ``Torch`` in csrc/survey.cpp.
+_PYTHON = "PyList_Size PyList_GetItem PyByteArray_AsString PyObject_CallOneArg Py_DecRef"
+_OBJECTS = torch.Tensor, torch.nn.Parameter, (), torch.Tensor.is_neg, False
+_TORCH = (
+    "get_layout get_device_type get_device_index get_dtype get_dim get_numel get_sizes "
+    "get_data_ptr is_contiguous dtype_element_size"
+)
+_CONSTANTS = "layout_strided device_type_cpu device_type_cuda"
 
 
-def survey(columns: list[list[Any]], impl_offset: int) -> tuple[bytearray, bytearray] | None:
+def survey(columns: list[list[Any]], interface: Interface) -> tuple[bytearray, bytearray] | None:
     """The data of an in-place step's table, and a record of every tensor's dtype and device.
 
     A column is empty, or holds a tensor or ``()`` for each leaf. The result is ``None`` unless
     all tensors are plain and contiguous, a leaf's tensors have one shape, and none that would be
     written overlaps another. The caller then takes the slow way, which finds out what is amiss.
-
-    ``impl_offset`` is where a tensor's object points to its ``TensorImpl``, or zero if unknown.
     """
-    if (native := _native(impl_offset)) is None:
+    if (native := _native(*interface)) is None:
         return None
     count = len(columns[0])
     found = bytearray(count * ROW.itemsize), bytearray(count * _KIND_BYTES)
-    try:
-        return found if native(columns, *found) else None
-    except (BufferError, RuntimeError):  # A tensor that DLPack cannot describe.
-        return None
+    return found if native(columns, *found) else None
 
 
 def alike(kinds: bytearray) -> list[Sequence[int]]:
@@ -50,22 +57,14 @@ def alike(kinds: bytearray) -> list[Sequence[int]]:
 
 
 @cache
-def _native(impl_offset: int) -> Callable[..., bool] | None:
+def _native(path: str, impl_offset: int) -> Callable[..., bool] | None:
     try:
-        function = library.load(library.best(), keep_gil=True).puremoe_survey
-        capsule = torch.Tensor.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
+        functions, constants = (
+            [ctypes.CDLL(path)[f"aoti_torch_{name}"] for name in names.split()]
+            for names in (_TORCH, _CONSTANTS)
+        )
     except (OSError, AttributeError):
         return None
-    pointer, python = ctypes.c_void_p, ctypes.pythonapi
-    function.argtypes, function.restype = (pointer, *[ctypes.py_object] * 3), ctypes.c_bool
-    unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)
-    # ``Python`` in csrc/survey.cpp. Passing these in spares the build Python's headers.
-    names = "PyList_Size", "PyList_GetItem", "PyByteArray_AsString", "PyObject_CallOneArg"
-    members = (
-        unwrap(("PyCapsule_GetPointer", python))(capsule, b"dlpack_exchange_api"),
-        *(ctypes.cast(python[name], pointer) for name in (*names, "Py_DecRef")),
-        *map(id, (torch.Tensor, torch.nn.Parameter, (), _IS_NEG, False)),
-        object.__basicsize__ - ctypes.sizeof(pointer),  # Every object's head ends with its type.
-        impl_offset,
-    )
-    return partial(function, (pointer * len(members))(*members))
+    words = *(ctypes.cast(f, ctypes.c_void_p) for f in functions), *(f() for f in constants)
+    operands = "puremoe_survey_leaves", 3, _PYTHON, _OBJECTS, impl_offset, *words
+    return library.on_objects(*operands) if impl_offset else None

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 from functools import cache
 from math import prod
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from puremoe.kernels.multi_tensor import Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
-from puremoe.kernels.reference.adam import HYPERS, Options, Scalars
+from puremoe.kernels.reference.adam import HYPERS, Given, Options, Scalars, width
 from puremoe.kernels.runtime import driver
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv, launch
 
@@ -23,7 +24,7 @@ NORM_CHUNK = 8192
 _WORK, _RECIPE = struct.Struct("3q"), struct.Struct("8q")  # As in csrc/adam.cuh.
 
 
-def update(table: Table, scalars: Scalars, options: Options) -> None:
+def update(table: Table, scalars: Given, options: Options) -> None:
     read = sum([column[0].itemsize for column in table.inputs if column])
     _step("update", SHORT_CHUNK if read >= 12 else LONG_CHUNK, table, b"", scalars, options)
 
@@ -40,24 +41,28 @@ def _step(
     chunk: int,
     table: Table,
     more: bytes | bytearray,
-    scalars: Scalars,
+    scalars: Given,
     options: Options,
     *results: Tensor,
 ) -> None:
-    device, members = table.inputs[0][0].device, prod(table.batch)
-    slots = sum([bool(column) << i for i, column in enumerate(table.inputs[2:])])
+    grads, _, mu, nu, residual = table.inputs
+    device, slots = grads[0].device, bool(mu) + 2 * bool(nu) + 4 * bool(residual)
     code = kernel(name, chunk, *dtypes(table.inputs), slots)
-    carried = [_carried(x, device) for x in scalars]
-    data = b"".join([table.data, more, *(part for part, _ in carried)])
+    # Scalars on the host travel behind the table, as bytes. The kernel finds others in memory.
+    data = b"".join([table.data, more])
+    places: list[int | Tensor | None] = []
+    for x in scalars:
+        if isinstance(x, list) or (x is not None and x.is_cpu):
+            places.append(len(data))
+            data += _bytes(x)
+        else:
+            places.append(x if x is None else x.to(device).contiguous())
     memory, parcel = _send(data, code, device)
-    address, pointers = _address(memory) + len(table.data) + len(more), []
-    for part, x in carried:
-        pointers.append(address if part else _address(x))
-        address += len(part)
-    leaves, chunks = extent(table.data, chunk)
-    work = _WORK.pack(_address(memory), leaves, chunks)
-    recipe = _RECIPE.pack(*pointers, scalars.rates.shape[-1], *options[1:])
-    launch(code, device, members * chunks, THREADS, work, recipe, *results, parcel)
+    start, (leaves, chunks) = _address(memory), extent(table.data, chunk)
+    pointers = [start + x if isinstance(x, int) else _address(x) for x in places]
+    work = _WORK.pack(start, leaves, chunks)
+    recipe = _RECIPE.pack(*pointers, width(scalars[1]), *options[1:])
+    launch(code, device, prod(table.batch) * chunks, THREADS, work, recipe, *results, parcel)
 
 
 def sum_squares(table: Table) -> Tensor:
@@ -92,12 +97,11 @@ def parcel_bytes() -> int:
     return driver.parameter_bytes() // 1000 * 1000
 
 
-def _carried(x: Tensor | None, device: torch.device) -> tuple[bytes, Tensor | None]:
-    """Scalars on the host travel behind the table, as bytes. The kernel finds others in memory."""
-    if x is None or not x.is_cpu:
-        return b"", x if x is None else x.to(device).contiguous()
+def _bytes(x: Tensor | list[float]) -> bytes:
+    if isinstance(x, list):
+        return array("d", x).tobytes()
     x = dense(x)
-    return ctypes.string_at(x.data_ptr(), x.nbytes), None
+    return ctypes.string_at(x.data_ptr(), x.nbytes)
 
 
 def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | None, bytes]:

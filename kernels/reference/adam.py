@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,22 @@ class Scalars(NamedTuple):
     squares: Tensor | None  # float64: the gradients' squared norm, still scaled.
 
 
+# ``Scalars``, in which the first two may still be plain numbers. Tensors take time to make.
+Given = tuple[Tensor | list[float], Tensor | list[float], Tensor, Tensor | None]
+
+
+def as_tensors(given: Given) -> Scalars:
+    hyper, rates = (
+        x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype=np.float64))
+        for x in given[:2]
+    )
+    return Scalars(hyper, rates, given[2], given[3])
+
+
+def width(vector: Tensor | list[float]) -> int:
+    return len(vector) if isinstance(vector, list) else vector.shape[-1]
+
+
 class Options(NamedTuple):
     """What a step knows before it runs."""
 
@@ -31,8 +48,8 @@ class Options(NamedTuple):
     skip_nonfinite: bool
 
 
-def update(table: Table, scalars: Scalars, options: Options) -> None:
-    options = options._replace(settings=table.rows["setting"].tolist())
+def update(table: Table, given: Given, options: Options) -> None:
+    scalars, options = as_tensors(given), options._replace(settings=table.rows["setting"].tolist())
     outputs = zip(*filter(None, table.outputs), strict=True)
     for leaf, results in zip(outputs, with_moments(table.inputs, scalars, options), strict=True):
         for x, result in zip(leaf, results, strict=True):

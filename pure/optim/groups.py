@@ -9,9 +9,10 @@ from torch import Tensor
 
 from puremoe.kernels.cpu import survey as native
 from puremoe.kernels.multi_tensor import ROW, Columns, Table, pack
+from puremoe.kernels.precision import FLOATS
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.frozen import Frozen
-from puremoe.pure.optim.recipe import FIXED, Scheme, difference
+from puremoe.pure.optim.recipe import FIXED, Recipe, Scheme, difference
 from puremoe.pure.optim.state import (
     SLOTS,
     OptimizerState,
@@ -56,20 +57,18 @@ class Group(NamedTuple):
 
 def line_up(scheme: Scheme, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
     values, structure = tree.flatten(params, is_leaf=tree.of_type(Tensor))
-
-    def column(name: str, other: Tree) -> list[Any]:
+    columns: list[list[Any]] = [[], values, [], [], []]
+    for c, other in (2, state.mu), (3, state.nu), (4, state.residual), (0, grads):
         try:
-            return tree.flatten_up_to(structure, other)
+            if c == 0 or not is_nothing(other):
+                columns[c] = tree.flatten_up_to(structure, other)
         except ValueError:
-            raise ValueError(f"{scheme.name}.step: {difference(other, name, params)}") from None
-
-    slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
-    kept = [[] if is_nothing(x) else column(name, x) for name, x in slots]
+            raise ValueError(f"{scheme.name}.step: {difference(other, NAMES[c], params)}") from None
     parts = scheme.parts(params, structure)
     # Looking for fixed leaves takes time. There are none if every leaf has a state.
-    if not kept[0] or [x for x in kept[0] if type(x) is tuple]:
+    if not columns[2] or tuple in tree.types(columns[2]):
         parts = [FIXED if x else part for part, x in zip(parts, fixed_leaves(params), strict=True)]
-    return Leaves([column("grads", grads), values, *kept], structure, parts)
+    return Leaves(columns, structure, parts)
 
 
 def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:
@@ -90,9 +89,7 @@ def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Grou
 
 def survey(scheme: Scheme, leaves: Leaves) -> list[Group] | None:
     """The groups with their tables, if C++ finds all leaves ordinary and safe to overwrite."""
-    if not leaves.columns[0] or not (
-        found := native.survey(leaves.columns, internals.impl_offset())
-    ):
+    if not (found := leaves.columns[0] and native.survey(leaves.columns, internals.c_interface())):
         return None
     data, members = found[0], native.alike(found[1])
     if len(scheme.recipes) > 1 or FIXED in leaves.parts:
@@ -100,12 +97,33 @@ def survey(scheme: Scheme, leaves: Leaves) -> list[Group] | None:
         members = [[i for i in x if leaves.parts[i] == part] for x in members for part in numbers]
     groups = []
     for positions in filter(None, members):
-        check_leaf(scheme, leaves, positions[0])  # The rest are like it.
-        if scheme.recipe(leaves.parts[positions[0]]) is not None:
+        if (recipe := scheme.recipe(leaves.parts[positions[0]])) is not None:
             columns = select(leaves.columns, positions)
+            if not _are_as_made(recipe, columns):
+                return None
             own = data if len(members) == 1 else pack(np.frombuffer(data, ROW)[positions])
             groups.append(Group(positions, columns, Table(columns, columns[1:], own)))
     return groups
+
+
+def _are_as_made(recipe: Recipe, columns: Columns) -> bool:
+    """What a survey leaves of ``check_leaf``: the dtypes and devices, of any one of the leaves."""
+    g, p = columns[0][0], columns[1][0]
+    if g.dtype not in FLOATS or p.dtype not in FLOATS or g.device != p.device:
+        return False
+    kind = state_dtype(recipe, p), state_device(recipe, p)
+    for c, is_kept in _kept(recipe, p):
+        x = columns[c]
+        if (x and (x[0].dtype, x[0].device)) != (kind if is_kept else []):
+            return False
+    return True
+
+
+def _kept(recipe: Recipe, p: Tensor) -> list[tuple[int, bool]]:
+    """For the state's columns, whether each holds a tensor like ``p``, or else ``()``."""
+    if (moments := recipe.rule.moments) is None:  # The user's own rule has any ``mu``.
+        return [(3, False), (4, has_residual(recipe, p))]
+    return [(2, moments > 0), (3, moments > 1), (4, has_residual(recipe, p))]
 
 
 def check_leaf(scheme: Scheme, leaves: Leaves, i: int) -> None:
@@ -123,10 +141,8 @@ def check_leaf(scheme: Scheme, leaves: Leaves, i: int) -> None:
         raise fail(1, problem)
     if problem := float_problem(g) or _mismatch(g, p, p.device):
         raise fail(0, problem)
-    device, dtype, moments = state_device(recipe, p), state_dtype(recipe, p), recipe.rule.moments
-    # The user's own rule has any state, and checks that itself.
-    kept = {3: False} if moments is None else {2: moments > 0, 3: moments > 1}
-    for c, is_kept in {**kept, 4: has_residual(recipe, p)}.items():
+    device, dtype = state_device(recipe, p), state_dtype(recipe, p)
+    for c, is_kept in _kept(recipe, p):
         x: Any = leaves.columns[c][i] if leaves.columns[c] else ()
         if not is_kept:
             if not is_nothing(x):
@@ -146,8 +162,6 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
 
 
 def select(columns: Columns, positions: Sequence[int]) -> Columns:
-    def pick(column: list[Any]) -> list[Tensor]:
-        picked = column if len(column) in (0, len(positions)) else [column[i] for i in positions]
-        return [] if all(map(is_nothing, picked)) else picked
-
-    return [pick(column) for column in columns]
+    if len(positions) < len(columns[0]):
+        columns = [column and [column[i] for i in positions] for column in columns]
+    return [*columns[:2], *[[] if all(map(is_nothing, x)) else x for x in columns[2:]]]

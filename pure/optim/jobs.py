@@ -7,12 +7,12 @@ from torch import Tensor
 
 from puremoe.kernels import adam
 from puremoe.kernels.precision import double
-from puremoe.kernels.reference.adam import Options, Scalars
+from puremoe.kernels.reference.adam import Given, Options, Scalars, as_tensors
 from puremoe.pure import tracking
 from puremoe.pure.optim import primitives
 from puremoe.pure.optim.groups import Group, Leaves
 from puremoe.pure.optim.norm import total, whole_squares
-from puremoe.pure.optim.recipe import Recipe, Scheme
+from puremoe.pure.optim.recipe import Scheme
 from puremoe.pure.optim.rules import Moments, Rows, Rule, Scalar, Whereabouts
 from puremoe.pure.optim.settings import Setting, Settings, has_axis, stack
 from puremoe.pure.optim.state import OptimizerState
@@ -31,20 +31,13 @@ class Call(NamedTuple):
     loss_scale: Scalar | None
     grad_norm: Tensor | None
     specs: Tree
+    may_skip: bool
     leaf_specs: list[P]  # Filled in when a rule first asks.
     cuts: list[Axes]  # The mesh axes that cut each leaf; empty outside a mesh.
 
     @property
-    def recipes(self) -> list[Recipe]:
-        return [x for x in self.scheme.recipes if x is not None]
-
-    @property
-    def may_skip(self) -> bool:
-        return self.loss_scale is not None or any(x.skip_nonfinite for x in self.recipes)
-
-    @property
     def has_kernels(self) -> bool:
-        return all(isinstance(x.rule, Moments) for x in self.recipes)
+        return all(x is None or isinstance(x.rule, Moments) for x in self.scheme.recipes)
 
 
 class Job(NamedTuple):
@@ -52,7 +45,7 @@ class Job(NamedTuple):
 
     rule: Rule
     group: Group
-    scalars: Scalars
+    scalars: Given
     options: Options
 
 
@@ -61,7 +54,7 @@ def prepare(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tensor | N
     caller, count, squares = f"{call.scheme.name}.step", call.state.count, None
     if call.grad_norm is not None:
         squares = double(call.grad_norm.to(count.device)).square()
-    elif call.may_skip or any(x.max_grad_norm is not None for x in call.recipes):
+    elif call.may_skip or call.scheme.clips:
         # This goes first: the device reads the gradients while the host prepares the rest.
         squares = _squares(call, groups)
 
@@ -70,7 +63,7 @@ def prepare(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tensor | N
         None if x is None else Settings(caller, x, call.params, leaves.structure, count, unscale)
         for x in call.scheme.recipes
     ]
-    jobs = []
+    jobs, device = [], count.device
     for whole in groups:
         part = leaves.parts[whole.positions[0]]
         recipe, its = call.scheme.recipes[part], settings[part]
@@ -84,17 +77,18 @@ def prepare(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tensor | N
         flags = recipe.decoupled, recipe.bias_correction, call.may_skip
         for shared in its.of(whole.positions):
             for x, setting, batch in _by_expert(call, leaves, whole.only(shared.members), shared):
-                vectors = [stack(y, count.device, batch, for_kernel=is_fused) for y in setting[1:3]]
-                scalars = Scalars(vectors[0], vectors[1], count, squares)
+                hyper = stack(setting.hyper, device, batch, for_kernel=is_fused)
+                rates = stack(setting.rates, device, batch, for_kernel=is_fused)
+                scalars: Given = hyper, rates, count, squares
                 if batch and is_fused:  # To a kernel, the experts are the members of a batch.
                     each = None if squares is None else squares.expand(batch)
-                    scalars = scalars._replace(steps=count.expand(batch), squares=each)
+                    scalars = hyper, rates, count.expand(batch), each
                 jobs.append(Job(recipe.rule, x, scalars, Options(setting.choices, *flags)))
     return squares, jobs
 
 
 def run(call: Call, leaves: Leaves, job: Job, is_donated: bool = False) -> Rows:
-    positions, scalars = job.group.positions, job.scalars
+    positions, scalars = job.group.positions, as_tensors(job.scalars)
     if call.cuts and (axes := call.cuts[positions[0]]):
         # The scalars are replicated, and their gradients are sums over the shards that they meet.
         hyper, rates = (vary([x], axes)[0] for x in scalars[:2])

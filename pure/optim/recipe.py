@@ -37,8 +37,8 @@ class Recipe(NamedTuple):
     @property
     def options(self) -> dict[str, Option]:
         limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
-        shared = {"max_grad_norm": limit, "weight_decay": self.weight_decay, "lr": self.lr}
-        return {**self.rule.options, **shared}
+        own, decay = self.rule.options, self.weight_decay
+        return {**own, "max_grad_norm": limit, "weight_decay": decay, "lr": self.lr}
 
 
 class Scheme(NamedTuple):
@@ -47,6 +47,14 @@ class Scheme(NamedTuple):
     name: str
     recipes: Sequence[Recipe | None]
     assign: Callable[[Tree, Structure], list[int]] | None = None  # Or all follow the first.
+
+    @property
+    def clips(self) -> bool:
+        return any(x is not None and x.max_grad_norm is not None for x in self.recipes)
+
+    @property
+    def skips(self) -> bool:
+        return any(x is not None and x.skip_nonfinite for x in self.recipes)
 
     def recipe(self, part: int) -> Recipe | None:
         return None if part == FIXED else self.recipes[part]

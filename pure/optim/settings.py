@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,10 +43,11 @@ class Settings:
         unscale: Scalar,
     ) -> None:
         self.caller, self.params, self.structure, self.count = caller, params, structure, count
-        *own, limit, decay, lr = [
-            x if type(x) is float else self._evaluated(name, x)
-            for name, x in recipe.options.items()
-        ]
+        options = recipe.options
+        for name, x in options.items():
+            if type(x) is not float:
+                options[name] = self._evaluated(name, x)
+        *own, limit, decay, lr = options.values()
         self.hyper: list[Any] = [*own, *[0.0] * (4 - len(own)), unscale, limit, decay]
         self.rates = lr if isinstance(lr, _Values) else _Values([lr], [])
         self.spared = [] if recipe.decay_mask is None else self._spared(recipe.decay_mask)
@@ -55,7 +55,7 @@ class Settings:
     def of(self, leaves: Sequence[int]) -> list[Setting]:
         """One call takes any number of scalar rates, but only one value of anything else."""
         rates, is_vector = self.rates, [*map(has_axis, self.rates.values)]
-        if not any(is_vector) and not [x for x in self.hyper if type(x) is _Values]:
+        if not any(is_vector) and _Values not in tree.types(self.hyper):
             choices = self._choices(leaves, rates)
             return [Setting(range(len(leaves)), self.hyper, rates.values, choices)]
         options = [x if isinstance(x, _Values) else _Values([x], []) for x in self.hyper]
@@ -74,7 +74,7 @@ class Settings:
 
     def _choices(self, leaves: Sequence[int], rates: _Values) -> list[int]:
         if not rates.of_leaf:
-            return [self.spared[i] for i in leaves] if self.spared else []
+            return self.spared and [self.spared[i] for i in leaves]
         return [2 * rates.of_leaf[i] + (self.spared[i] if self.spared else 0) for i in leaves]
 
     def _evaluated(self, name: str, option: Option) -> Scalar | _Values:
@@ -104,7 +104,7 @@ class Settings:
     def _spared(self, mask: Tree) -> list[int]:
         where = self.params, self.structure
         decays = for_each_leaf(self.caller, "decay_mask", mask, *where, tree.of_type(bool))
-        for i, decay in enumerate(decays):
+        for i, decay in enumerate([] if tree.types(decays) == {bool} else decays):
             if type(decay) is not bool:
                 raise TypeError(
                     f"{self.caller}: decay_mask gives {decay!r} for "
@@ -119,15 +119,15 @@ def has_axis(x: Scalar) -> bool:
 
 
 def stack(
-    values: Sequence[Scalar], device: torch.device, batch: tuple[int, ...], *, for_kernel: bool
-) -> Tensor:
+    values: list[Any], device: torch.device, batch: tuple[int, ...], *, for_kernel: bool
+) -> Tensor | list[float]:
     """``[*batch, len(values)]`` in float64, on ``device`` unless the tensors agree on another.
 
     A kernel takes plain numbers from the host, among its launch's parameters.
     """
-    devices = {x.device for x in values if isinstance(x, Tensor)}
+    devices = {x.device for x in values if type(x) is not float and isinstance(x, Tensor)}
     if for_kernel and not devices and not batch:
-        return torch.from_numpy(np.array(values, dtype=np.float64))
+        return values
     device = double_device(devices.pop() if len(devices) == 1 else device)
     # Numbers are filled in where they are needed: a copy from the host would wait for the device.
     numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))

@@ -37,7 +37,8 @@ def step(
     grad_norm: Tensor | None = None,
     specs: Tree = None,
 ) -> tuple[Tree, OptimizerState]:
-    call = Call(scheme, params, state, loss_scale, grad_norm, specs, [], [])
+    may_skip = loss_scale is not None or scheme.skips
+    call = Call(scheme, params, state, loss_scale, grad_norm, specs, may_skip, [], [])
     _check(call)
     leaves = line_up(scheme, params, grads, state)
     if mesh := mesh_of_shards(f"{scheme.name}.step", *leaves.columns[:2]):
@@ -85,7 +86,7 @@ def _take(call: Call, leaves: Leaves, donate: bool) -> tuple[Tree, OptimizerStat
     if not donate or is_transformed():
         return _new_values(call, leaves, group(scheme, leaves, cuts))
 
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         has_memory, apart = True, None
         # Ranks that talk within a rule must keep apart the leaves that are cut differently.
         talks = any(cuts) and not call.has_kernels
@@ -165,9 +166,10 @@ def _check(call: Call) -> None:
         check_scalar(caller, "loss_scale", call.loss_scale)
         if not isinstance(call.loss_scale, Tensor) and call.loss_scale == 0:
             raise ValueError(f"{caller}: loss_scale is 0, but must be positive")
-    if norm is not None and (not isinstance(norm, Tensor) or norm.ndim):
-        raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
-    refuse_dtensor(caller, "grad_norm", norm)
+    if norm is not None:
+        if not isinstance(norm, Tensor) or norm.ndim:
+            raise ValueError(f"{caller}: grad_norm is {norm!r}; pass a scalar tensor")
+        refuse_dtensor(caller, "grad_norm", norm)
 
 
 def is_transformed() -> bool:

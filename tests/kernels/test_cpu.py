@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import subprocess
 import sys
 import warnings
@@ -109,10 +110,34 @@ def test_a_nan_rate_is_not_rounded_to_a_number(build):
 def test_the_survey_finds_what_python_does():
     columns = [[torch.randn(n, 3).to(d) for n, d in [(2, F32), (1, BF16), (4, F32)]] for _ in "gpm"]
     columns[1] = [torch.nn.Parameter(p) for p in columns[1]]
-    for offset in 0, internals.impl_offset():
-        data, kinds = survey.survey([*columns, [], [(), (), ()]], offset)
-        assert survey.alike(kinds) == [[0, 2], [1]]
-        assert data == tabulate(columns, columns[1:]).data
+    data, kinds = survey.survey([*columns, [], [(), (), ()]], internals.c_interface())
+    assert survey.alike(kinds) == [[0, 2], [1]]
+    assert data == tabulate(columns, columns[1:]).data
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_survey_finds_any_overlap_among_scattered_leaves(seed):
+    chance, memory = random.Random(seed), torch.empty(1 << 24, dtype=BF16)
+    starts = chance.sample(range(0, len(memory) - 8, 5), 600)
+
+    def is_accepted(starts):
+        views = [memory[start : start + 5] for start in starts]
+        columns = [views[:200], views[200:400], views[400:], [], []]
+        return survey.survey(columns, internals.c_interface()) is not None
+
+    assert is_accepted(starts)
+    for _ in range(20):
+        i, j = chance.sample(range(600), 2)
+        moved = [*starts[:i], starts[j] + chance.randrange(1, 5), *starts[i + 1 :]]
+        pairs = [(k, x) for k, x in enumerate(moved) if k != i and abs(x - moved[i]) < 5]
+        assert is_accepted(moved) == all(max(i, k) < 200 for k, _ in pairs)
+
+
+def test_the_survey_declines_in_silence_what_has_no_plain_memory(capfd):
+    x = torch.ones(2, 2)
+    for odd in x.to_sparse(), x.to("meta"), x.T, x[:1], x.view(4):
+        assert survey.survey([[odd], [x.clone()], [], [], []], internals.c_interface()) is None
+    assert "aoti" not in capfd.readouterr().err
 
 
 def test_without_the_library_it_warns_once_and_works(monkeypatch):
