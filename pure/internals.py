@@ -336,6 +336,8 @@ def memory_of(x: Tensor) -> Any:
 
 def batch_axes_first(x: Tensor) -> Tensor:
     """The same with each ``vmap``'s axis in front, outermost first; for ``outside_transforms``."""
+    if not _is_wrapped(x):
+        return x
     axes = [*range(x.ndim)]
     while _is_wrapped(x):
         if _is_batched(x):

@@ -5,6 +5,7 @@ all, but autograd follows each one back to the inputs, where the fence refuses i
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from puremoe.pure import internals
+
+_NODE = itemgetter(0)  # Of an edge. It is ``None`` where no gradient goes.
 
 
 class Fence:
@@ -82,7 +85,7 @@ def walk(outputs: Iterable[Tensor], inputs: Mapping[int, Tensor]) -> Record:
     """The record of ``outputs``, back to the ``inputs`` at their positions."""
     positions = {_edge(x): i for i, x in inputs.items()}
     pending = [_edge(y) for y in outputs if y.requires_grad]
-    nodes: dict[Any, None] = {}
+    nodes: dict[Any, str] = {}
     reached, escapes = set(), False
     while pending:
         node, _ = edge = pending.pop()
@@ -93,11 +96,10 @@ def walk(outputs: Iterable[Tensor], inputs: Mapping[int, Tensor]) -> Record:
         elif node is None:
             escapes = True
         elif node not in nodes:
-            nodes[node] = None
-            pending += [edge for edge in node.next_functions if edge[0] is not None]
-    # torch.func gives an autograd.Function another name.
-    operations = [type(node).__name__.replace("Generated", "") for node in nodes]
-    return Record([*nodes], (*operations,), reached, escapes)
+            # torch.func gives an autograd.Function another name.
+            nodes[node] = type(node).__name__.replace("Generated", "")
+            pending += filter(_NODE, node.next_functions)
+    return Record([*nodes], (*nodes.values(),), reached, escapes)
 
 
 def _edge(x: Tensor) -> tuple[Any, int]:

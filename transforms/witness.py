@@ -7,7 +7,8 @@ weight that is zero changes no result, and does change the gradient.
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -36,26 +37,37 @@ _LAYOUT = re.compile(
 Constants = tuple[dict[Any, float], dict[Any, Tensor]]
 
 
+class _Seen(NamedTuple):
+    """What is kept of a tensor. ``sketch`` is ``None`` if it has no values to compare."""
+
+    kind: tuple[torch.Size, torch.dtype, torch.device]
+    sketch: Tensor | None = None
+    kernels: Any = None
+
+
 class Witness:
     """Remembers a first run. ``dtypes`` are those that the function may compute in."""
 
     def __init__(self, who: str, dtypes: Iterable[Any], is_mapped: bool) -> None:
-        self.message, self.is_mapped = f"{who}: {_DIFFERS}", is_mapped
-        self.tolerance = max([_TOLERANCES.get(x, 0.0) for x in (*dtypes, _tf32())])
-        self.results: list[tuple[torch.Size, torch.dtype, Tensor | None]] = []
+        self.who, self.is_mapped = who, is_mapped
+        self.tolerance = _with_tf32(max(map(_TOLERANCES.get, dtypes, repeat(0.0))))
+        self.results: list[_Seen] = []
         self.constants: dict[tuple[str, ...], Constants] = {}  # By a level's operations.
         self.versions: dict[int, list[int]] = {}
         self.reached: set[int] = set()
 
+    @property
+    def message(self) -> str:
+        return f"{self.who}: {_DIFFERS}"
+
     def see(self, outputs: Sequence[Tensor], records: list[Record]) -> None:
         """This empties ``records``."""
         with internals.outside_transforms():
-            for y in map(internals.batch_axes_first, outputs):
-                self.results.append((y.shape, y.dtype, _sketch(y)))
-        self.reached = {i for record in records for i in record.reached}
-        self.constants = {record.operations: _constants(record) for record in records}
-        weak = [(found, _weaken(found)) for _, found in self.constants.values() if found]
-        records.clear()  # What outlives them is closed over, and costs nothing to keep.
+            self.results = [*map(_see, map(internals.batch_axes_first, outputs))]
+        weak = []
+        while records:  # What outlives them is closed over, and costs nothing to keep.
+            if found := self._note(records.pop()):
+                weak.append((found, _weaken(found)))
         for found, references in weak:
             found |= {place: x for place, held in references if (x := held()) is not None}
             self.versions |= {id(x): internals.versions([x]) for x in found.values()}
@@ -64,14 +76,22 @@ class Witness:
         self, outputs: Sequence[Tensor], used: Iterable[int], record: Record, wanted: Iterable[int]
     ) -> None:
         """Raise unless a later run's ``used`` results, and its record, are as they were."""
-        if len(outputs) != len(self.results) or self.reached & {*wanted} != record.reached:
+        if len(outputs) != len(self.results) or self.reached.intersection(wanted) != record.reached:
             raise ValueError(self.message)
         with internals.outside_transforms():
             for i in used:
-                self._compare(internals.batch_axes_first(outputs[i]), *self.results[i])
+                self._compare(internals.batch_axes_first(outputs[i]), self.results[i])
             # A run with other operations, such as a sum in another order, has only its results.
             if (before := self.constants.get(record.operations)) is not None:
                 self._compare_constants(before, _constants(record))
+
+    def _note(self, record: Record) -> dict[Any, Tensor]:
+        """Keep a level's constants, and return the tensors among them."""
+        self.reached |= record.reached
+        if record.operations in self.constants:
+            return {}
+        found = self.constants[record.operations] = _constants(record)
+        return found[1]
 
     def _compare_constants(self, before: Constants, now: Constants) -> None:
         for place, number in before[0].items() if before[0] != now[0] else ():
@@ -83,18 +103,15 @@ class Witness:
             if internals.versions([old]) != self.versions[id(old)]:
                 raise ValueError(self.message)
             new = now[1].get(place, old)
-            if new is not old and (new.shape, new.dtype) == (old.shape, old.dtype):
-                self._compare(new, old.shape, old.dtype, _sketch(old))
+            if new is not old and _kind(new) == _kind(old):
+                self._compare(new, _see(old))
 
-    def _compare(
-        self, y: Tensor, shape: torch.Size, dtype: torch.dtype, sketch: Tensor | None
-    ) -> None:
-        if y.shape != shape or y.dtype != dtype:
+    def _compare(self, y: Tensor, seen: _Seen) -> None:
+        if _kind(y) != seen.kind:
             raise ValueError(self.message)
-        if sketch is not None and (real := _real_values(y)) is not None:
-            tolerance = max(self.tolerance, _TOLERANCES[real.dtype], _TOLERANCES.get(_tf32(), 0))
-            is_near = backend.load("sketch", y.device).compare(real, sketch, tolerance)
-            if is_near is not None:
+        if seen.sketch is not None and (real := _real_values(y)) is not None:
+            tolerance = _with_tf32(max(self.tolerance, _TOLERANCES[real.dtype]))
+            if (is_near := seen.kernels.compare(real, seen.sketch, tolerance)) is not None:
                 require(is_near, self.message)
 
 
@@ -121,21 +138,27 @@ def _weaken(tensors: dict[Any, Tensor]) -> list[tuple[Any, ref[Tensor]]]:
     return [(place, ref(tensors.pop(place))) for place, x in [*tensors.items()] if x.numel() > 1]
 
 
-def _sketch(y: Tensor) -> Tensor | None:
-    real = _real_values(y)
-    return None if real is None else backend.load("sketch", y.device).sketch(real)
+def _kind(y: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return y.shape, y.dtype, y.device
 
 
-def _tf32() -> Any:
-    """A dtype that rounds as TF32 does, if that is on. It may be for only one of the runs."""
-    return torch.float16 if internals.matmul_precision() == "tf32" else None
+def _see(y: Tensor) -> _Seen:
+    if (real := _real_values(y)) is None or not real.numel():
+        return _Seen(_kind(y))
+    kernels = backend.load("sketch", y.device)
+    return _Seen(_kind(y), kernels.sketch(real), kernels)
+
+
+def _with_tf32(tolerance: float) -> float:
+    """TF32 rounds as float16 does. It may be on for only one of the runs."""
+    its = _TOLERANCES[torch.float16]
+    return its if tolerance < its and internals.matmul_precision() == "tf32" else tolerance
 
 
 def _real_values(y: Tensor) -> Tensor | None:
     """A tracer's tensors, and other subclasses, have none that a kernel could read."""
-    if type(y) not in (Tensor, torch.nn.Parameter) or internals.dispatch_modes():
+    if internals.dispatch_modes() or not internals.has_values(y):
         return None
-    if y.layout != torch.strided or y.is_meta or not y.numel():
-        return None
-    y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
-    return y if y.dtype in _TOLERANCES else None
+    if y.dtype in _TOLERANCES:
+        return y
+    return torch.view_as_real(y.resolve_conj()) if y.is_complex() else None
