@@ -9,10 +9,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from puremoe.kernels.multi_tensor import Table, dense, dtypes, extent
+from puremoe.kernels.multi_tensor import HOST, Table, dense, dtypes, extent
 from puremoe.kernels.precision import wide
 from puremoe.kernels.reference.adam import HYPERS, Given, Options, Scalars, width
-from puremoe.kernels.runtime import driver
+from puremoe.kernels.runtime import driver, graphs
 from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv, launch
 
 THREADS = 64
@@ -49,15 +49,16 @@ def _step(
     device, slots = grads[0].device, bool(mu) + 2 * bool(nu) + 4 * bool(residual)
     code = kernel(name, chunk, *dtypes(table.inputs), slots)
     # Scalars on the host travel behind the table, as bytes. The kernel finds others in memory.
-    data = b"".join([table.data, more])
+    parts, size = [table.data, more], len(table.data) + len(more)
     places: list[int | Tensor | None] = []
     for x in scalars:
         if isinstance(x, list) or (x is not None and x.is_cpu):
-            places.append(len(data))
-            data += _bytes(x)
+            places.append(size)
+            parts.append(part := _bytes(x))
+            size += len(part)
         else:
             places.append(x if x is None else x.to(device).contiguous())
-    memory, parcel = _send(data, code, device)
+    memory, parcel = _send(b"".join(parts), code, device)
     start, (leaves, chunks) = _address(memory), extent(table.data, chunk)
     pointers = [start + x if isinstance(x, int) else _address(x) for x in places]
     work = _WORK.pack(start, leaves, chunks)
@@ -109,8 +110,12 @@ def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | Non
     room = parcel_bytes()
     if len(data) <= room:
         return None, data.ljust(room)
-    # Launches carry it there. Of a copy, a CUDA graph would keep only the host's address, and
-    # read whatever lay there at replay.
+    if graphs.can_capture(device) and not graphs.is_recording():
+        staged = torch.empty(len(data), dtype=torch.uint8, device=HOST, pin_memory=True)
+        ctypes.memmove(staged.data_ptr(), data, len(data))
+        return staged.to(device, non_blocking=True), bytes(room)
+    # Of a copy, a CUDA graph would keep only the host's address, and read whatever lay there at
+    # replay. So there launches carry the data, which is several times as slow.
     memory = torch.empty(len(data), dtype=torch.uint8, device=device)
     upload = code._replace(name="upload")
     for start in range(0, len(data), room):

@@ -32,12 +32,11 @@ class Leaves(NamedTuple):
     """A step's trees side by side: a column for each of ``NAMES``, empty if the tree is ``()``."""
 
     columns: list[list[Any]]
-    structure: Structure
+    params: Tree
     parts: Sequence[int] = ()  # The number of each leaf's recipe.
 
     def path(self, column: int, leaf: int) -> str:
-        numbered = tree.unflatten(self.structure, range(len(self.columns[0])))
-        return tree.paths(numbered, NAMES[column])[leaf]
+        return tree.paths(self.params, NAMES[column], is_leaf=tree.of_type(Tensor))[leaf]
 
 
 class Group(NamedTuple):
@@ -56,19 +55,31 @@ class Group(NamedTuple):
 
 
 def line_up(scheme: Scheme, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
-    values, structure = tree.flatten(params, is_leaf=tree.of_type(Tensor))
-    columns: list[list[Any]] = [[], values, [], [], []]
-    for c, other in (2, state.mu), (3, state.nu), (4, state.residual), (0, grads):
-        try:
-            if c == 0 or not is_nothing(other):
-                columns[c] = tree.flatten_up_to(structure, other)
-        except ValueError:
-            raise ValueError(f"{scheme.name}.step: {difference(other, NAMES[c], params)}") from None
-    parts = scheme.parts(params, structure)
+    trees = {1: params, 0: grads}  # By their columns.
+    for c, x in (2, state.mu), (3, state.nu), (4, state.residual):
+        if not is_nothing(x):
+            trees[c] = x
+    plain = tree.plain_columns([*trees.values()])
+    found = dict(zip(trees, plain or _any_columns(scheme, trees), strict=True))
+    parts = scheme.parts(params, len(found[1]))
     # Looking for fixed leaves takes time. There are none if every leaf has a state.
-    if not columns[2] or tuple in tree.types(columns[2]):
+    if not plain and (2 not in found or tuple in tree.types(found[2])):
         parts = [FIXED if x else part for part, x in zip(parts, fixed_leaves(params), strict=True)]
-    return Leaves(columns, structure, parts)
+    return Leaves([found.get(c, []) for c in range(len(NAMES))], params, parts)
+
+
+def _any_columns(scheme: Scheme, trees: dict[int, Tree]) -> list[list[Any]]:
+    structure, columns = structure_of(trees[1]), []
+    for c, x in trees.items():
+        try:
+            columns.append(tree.flatten_up_to(structure, x))
+        except ValueError:
+            raise ValueError(f"{scheme.name}.step: {difference(x, NAMES[c], trees[1])}") from None
+    return columns
+
+
+def structure_of(params: Tree) -> Structure:
+    return tree.flatten(params, is_leaf=tree.of_type(Tensor))[1]
 
 
 def group(scheme: Scheme, leaves: Leaves, cuts: Sequence[Any] = ()) -> list[Group]:

@@ -60,7 +60,7 @@ def prepare(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tensor | N
 
     unscale = 1.0 if call.loss_scale is None else 1 / double(call.loss_scale)
     settings = [
-        None if x is None else Settings(caller, x, call.params, leaves.structure, count, unscale)
+        None if x is None else Settings(caller, x, call.params, count, unscale)
         for x in call.scheme.recipes
     ]
     jobs, device = [], count.device
@@ -94,8 +94,7 @@ def run(call: Call, leaves: Leaves, job: Job, is_donated: bool = False) -> Rows:
         hyper, rates = (vary([x], axes)[0] for x in scalars[:2])
         squares = None if scalars.squares is None else vary([scalars.squares], axes)[0]
         scalars = Scalars(hyper, rates, scalars.steps, squares)
-    spec = partial(_spec, call, leaves)
-    where = Whereabouts(call.params, leaves.structure, positions, spec, is_donated)
+    where = Whereabouts(call.params, positions, partial(_spec, call, leaves), is_donated)
     return job.rule.apply(job.group.columns, scalars, job.options, where)
 
 

@@ -6,7 +6,7 @@ from puremoe.pure import tree
 from puremoe.pure.optim.optimizers import Optimizer, following, scheme_of
 from puremoe.pure.optim.recipe import Recipe, Scheme, check_recipe, for_each_leaf
 from puremoe.pure.optim.rules import Option
-from puremoe.pure.tree import Structure, Tree
+from puremoe.pure.tree import Tree
 
 _FROZEN = Scheme("", (None,))
 
@@ -54,15 +54,15 @@ def partition(
             recipes[i] = changed = recipe._replace(max_grad_norm=limit, skip_nonfinite=skips)
             check_recipe("partition", changed)
 
-    def assign(params: Tree, structure: Structure) -> list[int]:
-        found = for_each_leaf("partition", "labels", labels, params, structure, lambda x: x is None)
+    def assign(params: Tree) -> list[int]:
+        found = for_each_leaf("partition", "labels", labels, params, None, lambda x: x is None)
         for i, label in enumerate(found):
             if label not in schemes:
                 raise ValueError(
                     f"partition: {tree.paths(params, 'params')[i]} has the label {label!r}, but "
                     f"there are optimizers only for {list(schemes)}"
                 )
-        parts = {label: scheme.parts(params, structure) for label, (_, scheme) in schemes.items()}
+        parts = {label: scheme.parts(params, len(found)) for label, (_, scheme) in schemes.items()}
         return [schemes[label][0] + parts[label][i] for i, label in enumerate(found)]
 
     return following(Scheme("partition", tuple(recipes), assign))

@@ -46,7 +46,7 @@ class Scheme(NamedTuple):
 
     name: str
     recipes: Sequence[Recipe | None]
-    assign: Callable[[Tree, Structure], list[int]] | None = None  # Or all follow the first.
+    assign: Callable[[Tree], list[int]] | None = None  # Or all follow the first.
 
     @property
     def clips(self) -> bool:
@@ -59,8 +59,8 @@ class Scheme(NamedTuple):
     def recipe(self, part: int) -> Recipe | None:
         return None if part == FIXED else self.recipes[part]
 
-    def parts(self, params: Tree, structure: Structure) -> list[int]:
-        return [0] * structure.num_leaves if self.assign is None else self.assign(params, structure)
+    def parts(self, params: Tree, leaves: int) -> list[int]:
+        return [0] * leaves if self.assign is None else self.assign(params)
 
 
 def check_recipe(caller: str, recipe: Recipe) -> None:
@@ -131,7 +131,7 @@ def check_scalar(caller: str, name: str, value: Any, *, below: float | None = ma
 
 
 def owners(
-    caller: str, name: str, prefix: Tree, its: Structure, params: Tree, structure: Structure
+    caller: str, name: str, prefix: Tree, its: Structure, params: Tree, structure: Structure | None
 ) -> list[int]:
     """For each leaf of ``params``, the number of the leaf of ``prefix`` that stands above it."""
     try:
@@ -144,10 +144,17 @@ def owners(
 
 
 def for_each_leaf(
-    caller: str, name: str, given: Tree, params: Tree, structure: Structure, is_leaf: tree.IsLeaf
+    caller: str,
+    name: str,
+    given: Tree,
+    params: Tree,
+    structure: Structure | None,
+    is_leaf: tree.IsLeaf,
 ) -> list[Any]:
     """``given`` is a prefix of the parameters, or a function that makes one from them."""
     prefix = given(params) if callable(given) else given
+    if (found := tree.plain_columns([params, prefix])) and tree.types(found[1]) <= {bool, int, str}:
+        return found[1]
     values, its = tree.flatten(prefix, is_leaf=is_leaf)
     return [values[i] for i in owners(caller, name, prefix, its, params, structure)]
 

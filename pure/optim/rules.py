@@ -25,10 +25,13 @@ class Whereabouts(NamedTuple):
     """Where the leaves that a rule is given lie: in the parameters' tree, and on the mesh."""
 
     params: Tree
-    structure: Structure
     positions: Sequence[int]
     spec: Callable[[int], P]  # Of the leaf at a position.
     is_donated: bool  # Whether the rule may write its results over them, by address.
+
+    @property
+    def structure(self) -> Structure:
+        return tree.flatten(self.params)[1]
 
 
 class Rule(Protocol):

@@ -10,7 +10,7 @@ from puremoe.kernels.precision import double, double_device
 from puremoe.pure import tree
 from puremoe.pure.optim.recipe import Recipe, for_each_leaf, option_problem, owners
 from puremoe.pure.optim.rules import Option, Scalar
-from puremoe.pure.tree import Structure, Tree
+from puremoe.pure.tree import Tree
 
 
 class Setting(NamedTuple):
@@ -34,15 +34,9 @@ class _Values(NamedTuple):
 
 class Settings:
     def __init__(
-        self,
-        caller: str,
-        recipe: Recipe,
-        params: Tree,
-        structure: Structure,
-        count: Tensor,
-        unscale: Scalar,
+        self, caller: str, recipe: Recipe, params: Tree, count: Tensor, unscale: Scalar
     ) -> None:
-        self.caller, self.params, self.structure, self.count = caller, params, structure, count
+        self.caller, self.params, self.count = caller, params, count
         options = recipe.options
         for name, x in options.items():
             if type(x) is not float:
@@ -91,7 +85,7 @@ class Settings:
             else:
                 numbers.append(known.setdefault(x, len(distinct)))
             distinct += [x] * (numbers[-1] == len(distinct))
-        above = owners(self.caller, name, option, its, self.params, self.structure)
+        above = owners(self.caller, name, option, its, self.params, None)
         return _Values([self._value(name, x) for x in distinct], [numbers[i] for i in above])
 
     def _value(self, name: str, x: Any) -> Scalar:
@@ -102,8 +96,9 @@ class Settings:
         return value
 
     def _spared(self, mask: Tree) -> list[int]:
-        where = self.params, self.structure
-        decays = for_each_leaf(self.caller, "decay_mask", mask, *where, tree.of_type(bool))
+        decays = for_each_leaf(
+            self.caller, "decay_mask", mask, self.params, None, tree.of_type(bool)
+        )
         for i, decay in enumerate([] if tree.types(decays) == {bool} else decays):
             if type(decay) is not bool:
                 raise TypeError(

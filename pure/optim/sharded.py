@@ -181,7 +181,7 @@ def shard_optimizer(
         if options.get("donate") and not is_transformed():
             # The optimizer will check only the shards, which are copies.
             columns = [tree.flatten_up_to(structure, x) for x in (grads, params)]
-            whole = Leaves([*columns, [], [], []], structure)
+            whole = Leaves([*columns, [], [], []], params)
             check = partial(check_donation, _WHO, whole, has_memory=have_memory(whole))
             apart = tracking.untracked(check)
         shards, grads = move(keep, params, iter), move(reduce, grads, iter)

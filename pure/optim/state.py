@@ -39,7 +39,7 @@ class OptimizerState(NamedTuple):
 
 def init(scheme: Scheme, params: Tree) -> OptimizerState:
     caller, (leaves, structure) = f"{scheme.name}.init", tree.flatten(params)
-    parts = zip(scheme.parts(params, structure), fixed_leaves(params), strict=True)
+    parts = zip(scheme.parts(params, len(leaves)), fixed_leaves(params), strict=True)
     recipes = [None if is_fixed else scheme.recipes[part] for part, is_fixed in parts]
     for i, (p, recipe) in enumerate(zip(leaves, recipes, strict=True)):
         if recipe is not None and (problem := float_problem(p)):

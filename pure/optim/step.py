@@ -14,7 +14,15 @@ from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import refuse_dtensor
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.donation import check_donation
-from puremoe.pure.optim.groups import Group, Leaves, check_leaf, group, line_up, survey
+from puremoe.pure.optim.groups import (
+    Group,
+    Leaves,
+    check_leaf,
+    group,
+    line_up,
+    structure_of,
+    survey,
+)
 from puremoe.pure.optim.jobs import Call, prepare, run
 from puremoe.pure.optim.norm import cuts_of
 from puremoe.pure.optim.recipe import FIXED, Scheme, check_scalar
@@ -74,7 +82,7 @@ def _on_a_mesh(call: Call, leaves: Leaves, donate: bool) -> tuple[Tree, Optimize
         tracking.inherit(params, [[g, *shared] for g in grads])
     else:
         stepped = _take(call, leaves, donate)
-    results = tree.flatten_up_to(leaves.structure, stepped[0])
+    results = tree.flatten_up_to(structure_of(call.params), stepped[0])
     tracking.remove(results, tracking.SUMMED | tracking.POOLED)
     for i in [i for i, axes in enumerate(cuts) if axes and results[i] is not params[i]]:
         remember_spec(results[i], known_spec(params[i]))  # For the next step.
@@ -117,8 +125,9 @@ def _new_values(call: Call, leaves: Leaves, groups: list[Group]) -> tuple[Tree, 
         for i, row in run(call, leaves, job):
             for column, result in zip(written, row, strict=True):
                 column[job.group.positions[i]] = result
-    params = tree.unflatten(leaves.structure, columns[0])
-    mu, nu, residual = (tree.unflatten(leaves.structure, x) if x else () for x in columns[1:])
+    structure = structure_of(call.params)
+    params = tree.unflatten(structure, columns[0])
+    mu, nu, residual = (tree.unflatten(structure, x) if x else () for x in columns[1:])
     taken, norm = _outcome(call, squares, root)
     norm = call.state.grad_norm.clone() if norm is None else norm
     return params, OptimizerState(call.state.count + taken, mu, nu, residual, norm)

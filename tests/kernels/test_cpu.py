@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,10 @@ import torch
 import puremoe as pm
 from puremoe.kernels import backend
 from puremoe.kernels.cpu import adam, library, survey
+from puremoe.kernels.cpu.columns import _native as native_columns
 from puremoe.kernels.multi_tensor import tabulate
-from puremoe.pure import internals
+from puremoe.pure import internals, tree
+from puremoe.pure.frozen import Frozen
 from tests.pure.optim.runs import BF16, F16, F32, F64, assert_near, assert_same, ours, problem
 
 ROOT = Path(__file__).parents[2]
@@ -140,8 +143,37 @@ def test_the_survey_declines_in_silence_what_has_no_plain_memory(capfd):
     assert "aoti" not in capfd.readouterr().err
 
 
+def test_plain_trees_are_listed_as_optree_lists_them():
+    def grown(chance, depth):
+        kind = chance.choice(["leaf", "none"] if depth == 4 else ["leaf", dict, list, tuple])
+        if isinstance(kind, str):
+            return None if kind == "none" else torch.zeros(())
+        keys = chance.sample(chance.choice([range(9), "abcdefg"]), chance.randrange(5))
+        children = {key: grown(chance, depth + 1) for key in keys}
+        return children if kind is dict else kind(children.values())
+
+    for seed in range(50):
+        first, stranger = (grown(random.Random(seed + i), 0) for i in (0, 1))
+        leaves, structure = tree.flatten(first)
+        other = tree.unflatten(structure, [(i, {}) for i in range(len(leaves))])
+        mine, beside = tree.plain_columns([first, other])
+        assert [*map(id, mine)] == [*map(id, leaves)] and beside == structure.flatten_up_to(other)
+        if found := tree.plain_columns([first, stranger]):
+            assert [*map(id, found[1])] == [*map(id, structure.flatten_up_to(stranger))]
+
+
+def test_any_other_tree_is_left_to_optree():
+    x, loop = torch.zeros(()), []
+    loop.append(loop)
+    for first in OrderedDict(a=x), {1: x, "a": x}, [x, 1.0], [x.as_subclass(Frozen)], loop:
+        assert tree.plain_columns([first, first]) is None
+    for other in {"a": [x]}, {"a": [x], "c": None}, {"a": (x,), "b": None}, {"a": [x], "b": x}:
+        assert tree.plain_columns([{"a": [x], "b": None}, other]) is None
+
+
 def test_without_the_library_it_warns_once_and_works(monkeypatch):
-    caches = (library.load, backend.problem, backend._load, backend._warn_once, survey._native)
+    caches = (library.load, backend.problem, backend._load, backend._warn_once)
+    caches += survey._native, native_columns
     monkeypatch.delenv("PUREMOE_BACKEND")
     monkeypatch.setattr(library, "_path", lambda build: None)
     try:
