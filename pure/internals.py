@@ -533,6 +533,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks or _global_hooks())
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that run before and after this very module's forward pass, or every module's."""
+    every = _require("nn.modules.module")
+    tables = [module._forward_pre_hooks, module._forward_hooks]
+    tables += every._global_forward_pre_hooks, every._global_forward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def untraced(f: F) -> F:
     """``torch.compiler.disable``, without importing Dynamo for a program that never compiles."""
     disabled = _require("_disable_dynamo")(f)

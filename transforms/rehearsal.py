@@ -1,7 +1,7 @@
 """Running a function before it is recorded, to learn what a replay would miss."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -83,7 +83,7 @@ class _Work(internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         has_users_code = op.namespace not in ("aten", "puremoe")
-        with nullcontext() if has_users_code else self.usage.paused():
+        with self.usage.within_operator() if has_users_code else self.usage.paused():
             return self._call(op, args, kwargs or {})
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ containers, and the attributes that some code which ran has mentioned. Following
 take a trainer's step counter for a change.
 """
 
+import ctypes
 import gc
 import sys
 from array import array
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
+from mmap import mmap
 from operator import call, is_
 from threading import local
 from types import (
@@ -32,13 +34,15 @@ from torch import Tensor
 
 from puremoe.kernels.runtime import graphs
 from puremoe.pure import internals
-from puremoe.transforms.usage import EVERY, Usage, is_library, names_in
+from puremoe.transforms.opaque import is_opaque
+from puremoe.transforms.usage import DIRECT, EVERY, Usage, is_library, names_in
 
 Read = Callable[[], Any]
 
 _VALUES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic)
 # Only the garbage collector lists the parts of all these.
 _WRAPPERS = tuple, frozenset, MethodType, BuiltinMethodType, MappingProxyType
+_BUFFERS: Any = memoryview, mmap, ctypes.Array.__base__  # The last is the base of all C values.
 _DECORATED = property, staticmethod, classmethod, type(cache(len))
 
 
@@ -109,9 +113,10 @@ class _Search:
         self.followed: dict[int, tuple[Any, frozenset[str]]] = {}
         self.probed: set[tuple[int, Any]] = set()
         self.watched: dict[int, Any] = {}
+        self.mentioned = {name for names in usage.ran.values() if DIRECT in names for name in names}
 
     def run(self, roots: Iterable[Any]) -> None:
-        self.pending += [(x, f"a {type(x).__name__}", frozenset()) for x in roots]
+        self.pending += [(x, f"a {type(x).__name__}", frozenset({DIRECT})) for x in roots]
         for code, scope in self.usage.scopes.items():
             names, attributes = names_in(code), self.usage.ran[code]
             for name in names.globals:
@@ -122,6 +127,12 @@ class _Search:
             if isinstance(x, _VALUES) or _is_a_cache(x):
                 continue
             attributes = attributes.union(*self.usage.held.get(id(x), ()))
+            if DIRECT in attributes and is_opaque(x):
+                raise ValueError(
+                    f"cuda_graph: the function uses {name}, which is compiled code. A replay would "
+                    "miss any change of the state in it. Use it outside, and pass the value as an "
+                    "argument; or if it is pure, call it within a torch.library.custom_op."
+                )
             _, known = self.followed.get(id(x), (x, None))
             if known is None or not attributes <= known:
                 self.followed[id(x)] = x, attributes | (known or frozenset())
@@ -134,6 +145,13 @@ class _Search:
             self.bindings.add(name, read)
         self.pending.append((read(), name, names))
 
+    def _bind_attribute(
+        self, owner: Any, key: str, read: Read, name: str, names: frozenset[str]
+    ) -> None:
+        """What only a library reads, such as the launcher of a Triton kernel, is its own affair."""
+        names = names if key in self.mentioned else names - {DIRECT}
+        self._bind(owner, key, read, f"{name}.{key}", names)
+
     def _watch(self, x: Any, read: Read, name: str) -> None:
         if id(x) not in self.watched:
             self.watched[id(x)] = x
@@ -145,6 +163,8 @@ class _Search:
             self._open_tensor(x, name, names)
         elif isinstance(x, (np.ndarray, array)):
             self._watch(x, x.tobytes, name)
+        elif isinstance(x, _BUFFERS):
+            self._watch(x, partial(_bytes_in, x), name)
         elif isinstance(x, (set, bytearray)):
             self._watch(x, x.copy, name)
         elif isinstance(x, dict):
@@ -200,10 +220,10 @@ class _Search:
             if not is_module or EVERY in names:
                 self._watch(own, own.__len__, f"the attributes of {name}")
             for key in [*own] if EVERY in names else names & own.keys():
-                self._bind(x, key, partial(getattr, x, key), f"{name}.{key}", names)
+                self._bind_attribute(x, key, partial(getattr, x, key), name, names)
         for key in _slots(x):
             if key in names or EVERY in names:
-                self._bind(x, key, partial(getattr, x, key, None), f"{name}.{key}", names)
+                self._bind_attribute(x, key, partial(getattr, x, key, None), name, names)
         self.pending.append((type(x), name, names))
 
     def _open_class(self, cls: type, name: str, names: frozenset[str]) -> None:
@@ -211,7 +231,12 @@ class _Search:
             own = vars(base)
             if not is_library(base.__module__):
                 for key in [*own] if EVERY in names else names & own.keys():
-                    self._bind(base, key, partial(own.get, key), f"{name}.{key}", names)
+                    self._bind_attribute(base, key, partial(own.get, key), name, names)
+
+
+def _bytes_in(x: Any) -> bytes:
+    with memoryview(x) as view:
+        return view.tobytes()
 
 
 def _slots(x: Any) -> list[str]:

@@ -6,16 +6,23 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, datetime
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 EVERY = "*"  # Among names: any attribute at all.
+# Among names: the user's own code has the object, outside any registered operator.
+DIRECT = "<direct>"
 
 # Their globals hold caches and registries. The settings among them are a graph's ``FLAGS``.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "optree", "puremoe", "torch", "triton"}
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
-_OUTSIDE = open, time.time, time.time_ns, time.monotonic, time.perf_counter
+_CLOCKS = (
+    *(time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter),
+    *(time.perf_counter_ns, time.process_time, datetime.now, datetime.today, date.today),
+)
+_OUTSIDE: dict[Any, str] = {open: "opens a file", **dict.fromkeys(_CLOCKS, "reads the clock")}
 
 
 class Names(NamedTuple):
@@ -63,6 +70,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.outside: str | None = None
+        self.in_operator = False
         self.ran: dict[CodeType, frozenset[str]] = {}
         self.scopes: dict[CodeType, dict[str, Any]] = {}
         self.held: defaultdict[int, set[frozenset[str]]] = defaultdict(set)
@@ -87,9 +95,18 @@ class Usage:
         finally:
             sys.setprofile(before)
 
+    @contextmanager
+    def within_operator(self) -> Iterator[None]:
+        """To register an operator with torch is to say that it depends only on its arguments."""
+        before, self.in_operator = self.in_operator, True
+        try:
+            yield
+        finally:
+            self.in_operator = before
+
     def _note(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "c_call" and result in _OUTSIDE and _is_for_the_user(frame, result is open):
-            self.outside = "opens a file" if result is open else "reads the clock"
+        if event == "c_call" and (act := _OUTSIDE.get(result)):
+            self.outside = act if _is_for_the_user(frame, result is open) else self.outside
         if event not in ("call", "return"):
             return
         values = list(frame.f_locals.values())
@@ -111,4 +128,6 @@ class Usage:
                 self.scopes[code] = frame.f_globals
                 if _BY_COMPUTED_NAME & (names.globals | names.attributes):
                     self.ran[code] |= {EVERY}
+        if code in self.scopes and not self.in_operator and DIRECT not in self.ran[code]:
+            self.ran[code] |= {DIRECT}
         return self.ran[code]

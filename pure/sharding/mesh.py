@@ -164,6 +164,7 @@ class Frame(NamedTuple):
 
     mesh: Mesh
     indices: dict[str, Tensor]
+    parts: tuple[tuple[str, int], ...] = ()  # In how many parts each axis cuts any argument.
 
 
 class _Scope(threading.local):
@@ -189,10 +190,20 @@ def call_within(active: tuple[Frame, ...], f: Callable[..., T], *args: Any) -> T
         _scope.frames = before
 
 
+def call_on_shards(parts: tuple[tuple[str, int], ...], f: Callable[..., T], *args: Any) -> T:
+    """Call ``f`` with these ``parts`` in the innermost frame."""
+    before = _scope.frames
+    _scope.frames = (*before[:-1], Frame(before[-1].mesh, before[-1].indices, parts))
+    try:
+        return f(*args)
+    finally:
+        _scope.frames = before
+
+
 def _axes(active: tuple[Frame, ...]) -> list[tracking.Running]:
     return [
         (name, size, mesh.key(name, depth), indices.get(name))
-        for depth, (mesh, indices) in enumerate(active)
+        for depth, (mesh, indices, _) in enumerate(active)
         for name, size in mesh.shape.items()
     ]
 
@@ -218,7 +229,7 @@ def group_of(who: str, axis: Axis) -> Group:
             f"{who}: axis {axis!r} is used outside a mesh. "
             "Collectives belong in a function that is run by shard_map."
         )
-    for mesh, indices in active[::-1]:
+    for mesh, indices, _ in active[::-1]:
         if any(name in mesh.shape for name in names):
             for name in names:
                 if name not in mesh.shape:

@@ -12,6 +12,7 @@ from puremoe.checkpoint import nodes
 from puremoe.checkpoint.manifest import NAME, Json
 from puremoe.checkpoint.settings import DTYPES
 from puremoe.checkpoint.share import ARRAYS
+from puremoe.checkpoint.ties import lookalikes
 from puremoe.pure import tree
 from puremoe.pure.tree import Tree
 
@@ -26,6 +27,7 @@ class Outline:
     def __init__(self, folder: Path, contents: Json) -> None:
         self.folder, self.leaves = folder, contents["leaves"]
         self.nodes, self.ties = contents.get("nodes", {}), contents.get("ties", {})
+        self._has_ties = "nodes" in contents
         self._tensors: dict[str, Tensor] = {}
         self._seen: set[str] = set()
 
@@ -43,6 +45,17 @@ class Outline:
     def is_whole(self, x: Any) -> bool:
         """Whether ``x`` is one of the stand-ins, which have the shapes of whole values."""
         return id(x) in self._ids
+
+    def check_untied(self, loaded: dict[str, Any]) -> None:
+        """A file from version 0.1.0 does not say whether leaves with equal values were one."""
+        if self._has_ties:
+            return
+        names = [x for x in self._tensors if x in loaded and not x.endswith(".clean_logits")]
+        if pair := lookalikes({name: loaded[name] for name in names}):
+            raise ValueError(
+                f"load: tree{pair[0]} and tree{pair[1]} have the same values, and {self.folder} is "
+                "too old to say whether they were tied. Give them in like, tied or not."
+            )
 
     @cached_property
     def _ids(self) -> set[int]:

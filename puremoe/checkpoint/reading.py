@@ -52,6 +52,9 @@ def load(
     def read() -> list[int]:
         """Also says which leaves cannot be tied, as shards may be equal on only some ranks."""
         loaded.extend(_read(snapshot, leaf, default) for leaf in snapshot.wanted)
+        snapshot.outline.check_untied(
+            {leaf.name: x for leaf, x in zip(snapshot.wanted, loaded, strict=True)}
+        )
         return [tie.leaf for tie in tied if not tie.holds(loaded)]
 
     with _Snapshot(folder, share, partial) as snapshot:
@@ -104,10 +107,12 @@ def _compare(folder: Path, leaves: list[Leaf], stored: Json, partial: bool) -> N
             whole = f", from shards of {list(x.shape)}" if is_cut else ""
             raise ValueError(f"load: like{leaf.name} is {wanted}{whole}, but {folder} has {saved}")
     for name in () if partial else sorted(stored.keys() - {leaf.name for leaf in leaves}):
-        raise ValueError(
-            f"load: like{name} is missing, but {folder} has it. To read only a part, pass "
-            "partial=True; to take a part as it was saved, put ... in its place."
+        error = ValueError(f"load: like{name} is missing, but {folder} has it")
+        error.add_note(  # A traceback shows it. To the user of a command it would be no help.
+            "To read only a part, pass partial=True; to take a part as it was saved, put ... in "
+            "its place."
         )
+        raise error
 
 
 def _read(snapshot: "_Snapshot", leaf: Leaf, default: torch.device) -> Any:
@@ -177,7 +182,7 @@ class _Snapshot(ExitStack):
         try:
             for file, size in contents["files"].items():  # First, as they bound all the shapes.
                 self._check_size(self.folder / file, size)
-            outline = Outline(self.folder, contents)
+            self.outline = outline = Outline(self.folder, contents)
             self.like = self.share.cut(outline.completed(like), outline.is_whole)
             self.wanted = leaves = self.share.leaves(self.like, "like")
             _add_chosen(leaves, self.leaves)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class View(NamedTuple):
     """Where a leaf lies in its memory, in entries. The order is that of ``as_strided``."""
@@ -50,6 +52,27 @@ def ties(like: list[Any]) -> Iterator[Tie]:
                 yield Tie(i, base, view._replace(start=view.start - start))
             elif _is_contiguous(like[i]):
                 base, start, end = i, view.start, _end(view)
+
+
+def lookalikes(tensors: dict[str, Tensor]) -> tuple[str, str] | None:
+    """Two that may have been tied: one has the other's entries, in its order or transposed.
+
+    Those that are filled with one number are left out, since a new model or state has many.
+    """
+    seen: dict[Hashable, list[str]] = defaultdict(list)
+    for name, x in tensors.items():
+        if not x.is_floating_point() or x.numel() < 2:
+            continue
+        bits = x.view(_INTEGERS[x.itemsize])
+        if bits.min() == bits.max():
+            continue
+        rivals = seen[x.dtype, x.numel(), int(bits.sum(dtype=bits.dtype))]
+        for other in rivals:
+            forms = [x, x.mT] if x.ndim > 1 else [x]
+            if any(_bytes(form).equal(_bytes(tensors[other])) for form in forms):
+                return other, name
+        rivals.append(name)
+    return None
 
 
 def _place(x: Any) -> tuple[Hashable, View] | None:

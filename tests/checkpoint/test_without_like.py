@@ -108,6 +108,21 @@ def test_the_first_checkpoints_open_whole(tmp_path):
     assert part == {"losses": run["losses"], "gaps": [1, None]}
 
 
+@pytest.mark.parametrize("view", [lambda w: w, torch.t, torch.flatten])
+def test_an_old_checkpoint_that_may_have_had_ties_needs_like(view, tmp_path):
+    w = torch.randn(3, 4)
+    others = {"reordered": w.flip(0), "zeros": [torch.zeros(4), torch.zeros(4)]}
+    pm.save(tmp_path, saved := {"a": w, "b": view(w), **others})
+    without_its_outline(tmp_path)
+    with pytest.raises(ValueError, match=r'tree\["a"\] and tree\["b"\] have the same values'):
+        pm.load(tmp_path)
+    loaded = pm.load(tmp_path, like={**saved, "reordered": ..., "zeros": ...})
+    assert loaded["a"].data_ptr() == loaded["b"].data_ptr()
+    assert_close(loaded, saved, rtol=0, atol=0)
+    part = pm.load(tmp_path, like={"a": ..., "reordered": ...}, partial=True)
+    assert_close(part, {"a": w, "reordered": w.flip(0)}, rtol=0, atol=0)
+
+
 def test_a_module_and_an_optimizer_resume_before_their_first_step(tmp_path):
     def start():
         layer = MoE(None, CONFIG, drop_in=True)

@@ -1,6 +1,8 @@
 """Loading and saving blocks, beside the models that transformers made and saved."""
 
 import pickle
+from copy import deepcopy
+from functools import wraps
 
 import pytest
 import torch
@@ -187,6 +189,42 @@ def test_a_router_of_the_users_own_class_is_refused():
     router.__class__ = type("Sharper", (type(router),), {"__module__": __name__})
     with pytest.raises(ValueError, match=r"mlp\.gate is a .*Sharper"):
         load_block(model, 1)
+
+
+def doubled(f):
+    return wraps(f)(lambda *args, **kwargs: 2 * f(*args, **kwargs))
+
+
+PATCHES = {
+    "mlp has a hook": lambda block, _: block.register_forward_hook(lambda m, x, y: 2 * y),
+    "mlp.gate has a hook": lambda block, _: block.gate.register_forward_pre_hook(lambda m, x: None),
+    "mlp.forward has been": lambda block, put: put(block, "forward", doubled(block.forward)),
+    "gate.forward has been": lambda block, put: put(
+        block.gate, "forward", deepcopy(block.gate).forward
+    ),
+    "experts.forward has been": lambda block, put: put(
+        type(block.experts), "forward", doubled(type(block.experts).forward)
+    ),
+    "experts._apply_gate has been": lambda block, put: put(block.experts, "_apply_gate", torch.sin),
+}
+
+
+@pytest.mark.parametrize("message", PATCHES)
+def test_a_hook_or_a_replaced_method_is_refused(message, monkeypatch):
+    model = tiny_model("mixtral")
+    params, _ = load_block(model, 1)
+    PATCHES[message](block_of(model), monkeypatch.setattr)
+    with pytest.raises(ValueError, match=f"load_block: .*{message}"):
+        load_block(model, 1)
+    save_block(model, 1, params)  # The weights are the same whatever is done with them.
+
+
+def test_transformers_own_hooks_and_a_compiled_forward_are_no_patches():
+    model = tiny_model("mixtral")
+    expected, _ = load_block(model, 1)
+    model(torch.zeros(1, 3, dtype=torch.long), output_router_logits=True)
+    block_of(model).forward = torch.compile(block_of(model).forward)
+    torch.testing.assert_close(load_block(model, 1)[0], expected, rtol=0, atol=0)
 
 
 def test_a_model_without_a_head(tmp_path):

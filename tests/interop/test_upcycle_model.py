@@ -128,6 +128,13 @@ def test_sixteen_bits_are_kept_and_a_split_that_could_tie_is_refused():
         upcycle_model(dense, 4, 2, split=2)
 
 
+def test_a_hook_that_the_twin_would_lack_is_refused():
+    dense = dense_model()
+    dense.model.norm.register_forward_hook(lambda module, args, y: 2 * y)
+    with pytest.raises(ValueError, match=r"model\.norm has a hook"):
+        upcycle_model(dense, 4, 2)
+
+
 def with_another_activation():
     model = dense_model()
     model.model.layers[1].mlp.act_fn = torch.nn.Tanh()

@@ -1,20 +1,29 @@
 """`cuda_graph` notices what has changed, and its rehearsals disturb nothing."""
 
 import cProfile
+import ctypes
+import decimal
 import itertools
+import math
 import random
+import re
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from markupsafe import _speedups
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch.func import grad, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import puremoe as pm
 from tests.transforms.test_capture import same
@@ -158,9 +167,66 @@ def test_a_function_that_does_other_work_each_time_is_refused(gpu):
 
 def test_a_function_that_reads_a_file_or_the_clock_is_refused(gpu, tmp_path):
     (path := tmp_path / "rate").write_text("2")
-    for f in lambda x: x * int(path.read_text()), lambda x: x * (time.time() > 0):
+    clocks = lambda x: x * (time.time() > 0), lambda x: x * datetime.now().year
+    for f in lambda x: x * int(path.read_text()), *clocks:
         with pytest.raises(ValueError, match=r"opens a file|reads the clock"):
             pm.cuda_graph(f)(gpu.tensor(1))
+
+
+def a_c_function():
+    return ctypes.CFUNCTYPE(ctypes.c_double)(lambda: 2.0)
+
+
+def test_state_in_compiled_code_is_refused(gpu, tmp_path):
+    save_file({"w": torch.ones(1)}, tmp_path / "file")
+    file, scale = safe_open(tmp_path / "file", "pt"), a_c_function()
+    held, name = SimpleNamespace(inner=[scale]), next(x for x in dir(_speedups) if "escape" in x)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x * self.scale()
+
+    (model := torch.nn.Sequential(Layer()))[0].scale = scale
+    escape = getattr(_speedups, name)
+    cases = {
+        "scale": lambda x: x * scale(),
+        "held.inner[0]": lambda x: x * held.inner[0](),
+        ".scale": lambda x: model(x),
+        "file": lambda x: x * len(file.keys()),
+        "escape": pm.remat(lambda x: x * len(escape("<"))),
+    }
+    for where, f in cases.items():
+        with pytest.raises(ValueError, match=f"{re.escape(where)}, which is compiled code"):
+            pm.cuda_graph(f)(gpu.tensor(1))
+
+
+def test_compiled_code_that_is_known_or_declared_pure_is_replayed(gpu):
+    scale, unused = a_c_function(), SimpleNamespace(hidden=a_c_function(), shown=1)
+    stream, exact, pattern = torch.Generator(), decimal.Decimal(2), re.compile("a")
+
+    @torch.library.custom_op("tests::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * scale()
+
+    def f(x):
+        one = math.cos(0) * float(np.exp(0)) * len(pattern.findall("a")) * unused.shown
+        one *= (stream.initial_seed() > 0) * torch.finfo(x.dtype).bits / 32
+        one *= int(np.random.default_rng(0).integers(1, 2))
+        with torch.autograd.profiler.record_function("f"), sdpa_kernel(SDPBackend.MATH):
+            return scaled(torch.relu(x)) * one * float(exact)
+
+    graphed = pm.cuda_graph(f)
+    assert [graphed(gpu.tensor(n)) for n in (1, 2)] == [4, 8] and gpu.captures == 1
+
+
+def test_a_c_value_is_watched(gpu):
+    shared, pair = ctypes.c_double(1), (ctypes.c_int * 2)(1, 1)
+    f = pm.cuda_graph(lambda x: x * shared.value * pair[1])
+    f(gpu.tensor(1))
+    shared.value = 2
+    assert f(gpu.tensor(1)) == 2 and gpu.captures == 2
+    pair[1] = 3
+    assert f(gpu.tensor(1)) == 6 and gpu.captures == 3
 
 
 def test_rehearsals_leave_no_trace_in_what_is_closed_over(gpu):

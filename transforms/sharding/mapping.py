@@ -9,7 +9,7 @@ from torch import Tensor
 
 from puremoe.pure import internals, tracking
 from puremoe.pure.assertion import gradient_provided
-from puremoe.pure.sharding.mesh import Mesh
+from puremoe.pure.sharding.mesh import Mesh, call_on_shards
 from puremoe.pure.sharding.process import ProcessMesh
 from puremoe.pure.tracking import Axes
 from puremoe.pure.tree import Tree
@@ -75,7 +75,7 @@ def shard_map(
             arguments.on_copies(watch_gradient)
         if whole:
             arguments.shard()
-        returned = [f(*arguments.trees())]
+        returned = [call_on_shards(arguments.parts(), f, *arguments.trees())]
         result = tracking.untracked(Placed, "shard_map", mesh, returned, [out_specs], ["result"])
         _guard_gradients(result)
         if whole:

@@ -14,7 +14,7 @@ from torch import Tensor
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.sharding.collectives import ppermute, psum, unshard
-from puremoe.pure.sharding.mesh import Axis, Group, group_of
+from puremoe.pure.sharding.mesh import Axis, Group, frames, group_of
 from puremoe.pure.sharding.specs import known_spec, leaf_names, regroup
 from puremoe.pure.tree import Tree
 from puremoe.transforms.arguments import check_callable, is_differentiable, take_tensors
@@ -150,14 +150,27 @@ def _stages(params: Tree, group: Group, interleaved: bool) -> list[Tree]:
                 f"{name} is the same on all ranks of mesh axis {group.name}. Cut its first "
                 "dimension along that axis, or pass it after x if all stages share it."
             )
-        spec, parts = known_spec(x), count if interleaved else 1
-        if spec is not None and group.size > 1 and spec.parts.get(0, 1) != parts:
-            raise _check.fail(
-                f"{name} has spec {spec}, so with interleaved={interleaved} the stages would run "
-                f"in another order. That takes a spec with parts={{0: {parts}}}."
-            )
+        if group.size > 1:
+            _check_order(name, x, group, interleaved, count if interleaved else 1)
     columns = [x.unbind() for x in tracking.lift(leaves, group.axes, "params in pipeline")]
     return [tree.unflatten(structure, [column[i] for column in columns]) for i in range(count)]
+
+
+def _check_order(name: str, x: Tensor, group: Group, interleaved: bool, parts: int) -> None:
+    """What is computed from shards has no spec, and may lie as any argument of shard_map does."""
+    problem = f"with interleaved={interleaved} the stages would run in another order"
+    remedy = f"That takes a spec with parts={{0: {parts}}}"
+    if (spec := known_spec(x)) is not None:
+        if spec.parts.get(0, 1) != parts:
+            raise _check.fail(f"{name} has spec {spec}, so {problem}. {remedy}.")
+        return
+    given = [n for frame in frames() for axis, n in frame.parts if axis in group.axes]
+    if others := [n for n in given if n != parts]:
+        raise _check.fail(
+            f"{name} is computed, and shard_map cuts an argument along mesh axis {group.name} with "
+            f"parts of {others[0]}. If it comes from that one, {problem}. {remedy}. If not, pass "
+            "the shards as they are, and compute it in the stage."
+        )
 
 
 def _entered(values: Tree, group: Group, root: str) -> Tree:

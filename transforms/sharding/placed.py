@@ -114,6 +114,16 @@ class Placed:
             if isinstance(x, Tensor)
         ]
 
+    def parts(self) -> tuple[tuple[str, int], ...]:
+        """Each axis that cuts a leaf, with each number of parts in which it does."""
+        found = [
+            (axis, spec.parts.get(dim, 1))
+            for spec in self.specs
+            for dim, axes in enumerate(spec.dims)
+            for axis in axes
+        ]
+        return tuple(dict.fromkeys(found))
+
     def pieces(self, axes: tuple[str, ...]) -> int:
         return math.prod([self.mesh.shape[axis] for axis in axes])
 

@@ -12,6 +12,7 @@ from puremoe.interop.transformers.conversion import Conversion
 from puremoe.interop.transformers.families import FAMILIES, known_blocks
 from puremoe.interop.transformers.layouts import STEERING, Piece, piece_for
 from puremoe.interop.transformers.parts import Parts, plain, stranger_in
+from puremoe.interop.transformers.patches import patch_in
 from puremoe.interop.transformers.skeleton import INVALID
 from puremoe.interop.transformers.stores import Store
 from puremoe.interop.transformers.weights import Stored, Weights
@@ -47,6 +48,11 @@ class Block:
     def load(
         self, dtype: torch.dtype | None, device: Device, packed: bool = False
     ) -> tuple[Params, MoEConfig]:
+        if patch := patch_in(self.parts.block, self.parts.prefix):
+            raise self.check.fail(
+                f"{patch}, and the effect would be lost. Undo that for this call, or load the "
+                "block from the model's folder"
+            )
         stored = self._read()
         kept = {leaf: self._gathered(leaf, stored, device) for leaf in ("up", "down") if packed}
         unpacked = {

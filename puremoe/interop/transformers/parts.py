@@ -51,14 +51,14 @@ def blocks_in(model: nn.Module) -> list[Parts]:
     """Those in numbered layers, however the model is wrapped."""
     return [
         Parts(prefix, int(match[1]), module)
-        for prefix, module in _modules(model).items()
+        for prefix, module in modules_of(model).items()
         if "experts" in dict(module.named_children()) and (match := _LAYER.search(prefix))
     ]
 
 
 def stranger_in(root: nn.Module, prefix: str = "") -> str | None:
     """Names a module with tensors that transformers did not put there, such as an adapter."""
-    for name, module in _modules(root).items():
+    for name, module in modules_of(root).items():
         kind = type(module)
         is_theirs = kind.__module__.startswith(("transformers.", "torch."))
         if not is_theirs and [*module.parameters(), *module.buffers()]:
@@ -66,6 +66,6 @@ def stranger_in(root: nn.Module, prefix: str = "") -> str | None:
     return None
 
 
-def _modules(root: nn.Module) -> dict[str, nn.Module]:
+def modules_of(root: nn.Module) -> dict[str, nn.Module]:
     """By their prefixes. What a wrapper holds comes after it, and so takes its place."""
     return {plain(name and f"{name}."): module for name, module in root.named_modules()}

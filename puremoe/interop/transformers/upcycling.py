@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from puremoe.interop.transformers.activations import gated_by
 from puremoe.interop.transformers.block import Block
 from puremoe.interop.transformers.parts import Parts, blocks_in, stranger_in
+from puremoe.interop.transformers.patches import patch_in
 from puremoe.interop.transformers.skeleton import skeleton
 from puremoe.interop.transformers.stores import Model
 from puremoe.pure import keys
@@ -130,6 +131,8 @@ def _copy_the_rest(model: nn.Module, twin: nn.Module, blocks: list[Parts]) -> No
         )
     if stranger := stranger_in(model):
         raise _check.fail(f"{stranger}, whose effect would be lost; {_BY_HAND}")
+    if patch := patch_in(model):
+        raise _check.fail(f"{patch}, and the effect would be lost. Do that to the result instead")
     for name in *places, *in_mlps:
         if name not in given:
             raise _check.fail(f"the model has no {name}, which its config calls for")

@@ -1,4 +1,5 @@
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -191,3 +192,20 @@ def test_what_would_give_another_result_is_refused(change, message):
     step = pm.shard_map(grad(loss), pm.simulated_mesh(pp=2), in_specs=specs, out_specs=specs[0])
     with pytest.raises((ValueError, TypeError), match=f"pipeline: .*{message}"):
         step(stages(4), randn(4, 3))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="eager")])
+def test_computed_parameters_are_held_to_the_arguments_specs(interleaved, wrap):
+    run = pm.pipeline(lambda d, x: 10 * x + d, "pp", microbatches=1, interleaved=interleaved)
+
+    def digits(given, other=P()):  # noqa: B008
+        specs = {"in_specs": (given, other, P()), "out_specs": P()}
+        f = pm.shard_map(lambda ds, _, x: run(ds + 1, x), pm.simulated_mesh(pp=2), **specs)
+        return wrap(f)(torch.arange(4), torch.arange(4), torch.tensor([0]))
+
+    right, wrong = spec(2, interleaved), spec(2, not interleaved)
+    assert digits(right) == 1234
+    for specs in (wrong,), (right, wrong):
+        with pytest.raises(Exception, match=r"params is computed.* in another order"):
+            digits(*specs)
