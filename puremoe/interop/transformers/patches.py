@@ -13,7 +13,7 @@ from puremoe.pure import internals
 
 _MAKERS = {"transformers", "torch"}
 # Their hooks and decorators record, move or compile, and leave the values as they are.
-_HARMLESS = {*_MAKERS, "accelerate", "puremoe", *sys.stdlib_module_names} - {"builtins"}
+_HARMLESS = {*_MAKERS, "accelerate", "kernels", "puremoe", *sys.stdlib_module_names} - {"builtins"}
 _ACTIVATIONS = ".act.", ".act_fn.", ".activation_fn."
 
 
