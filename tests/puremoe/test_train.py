@@ -159,6 +159,15 @@ def test_a_run_that_diverges_keeps_its_checkpoint(flags, tmp_path):
     assert report.keys() == healthy.keys()
 
 
+def test_a_checkpoint_with_more_in_it_is_refused_with_no_hint_for_programmers(tmp_path):
+    train(tmp_path, "--steps=1", flag := f"--checkpoint={tmp_path}/run")
+    saved = pm.load(tmp_path / "run")
+    saved["run"][0]["more"] = torch.ones(1)
+    pm.save(tmp_path / "run", saved)
+    with pytest.raises(SystemExit, match=r'\["more"\] is missing, but \S+ has it$'):
+        train(tmp_path, "--steps=2", flag)
+
+
 def test_a_run_that_version_0_1_0_saved_ends_as_it_did_there(tmp_path):
     """It was stopped at step 6, with a held-out loss of 7.04."""
     shutil.copytree(Path(__file__).with_name("run-0.1.0"), tmp_path / "run")

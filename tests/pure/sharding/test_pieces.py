@@ -9,6 +9,7 @@ import puremoe as pm
 from puremoe import P
 from puremoe.kernels.reference import random
 from tests import matrix
+from tests.helpers import randn
 from tests.ranks import on
 
 assert_equal = partial(assert_close, rtol=0, atol=0)
@@ -56,6 +57,23 @@ def test_pieces_are_drawn_under_vmap_and_compiled():
     expected = torch.stack([pm.normal(key, (3, 6)) for key in keys])
     assert_equal(torch.vmap(mapped)(keys), expected)
     assert_equal(matrix.compiled(mapped)(keys[0]), expected[0])
+
+
+@matrix.each_transform_compiled_alone
+@pytest.mark.covers("`piece_of`: noise that is drawn in shards")
+def test_noise_in_pieces_under_transforms(transform):
+    key, shape, spec = pm.key(0), (3, 8), P(None, "a", parts={1: 2})
+
+    def noisy(mean, spread, shape):
+        return (mean + spread * pm.normal(key, shape, dtype=mean.dtype)).tanh()
+
+    mapped = pm.shard_map(
+        lambda mean, spread: noisy(mean, spread, pm.piece_of(shape, spec)),
+        pm.simulated_mesh(a=2),
+        in_specs=(spec, P()),
+        out_specs=spec,
+    )
+    matrix.check(transform, mapped, partial(noisy, shape=shape), randn(3, 8), randn(3, 1))
 
 
 @on()

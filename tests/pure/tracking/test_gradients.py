@@ -1,7 +1,5 @@
-"""With no `pvary`, `specs` or `axis` to remember, a mesh gives one device's numbers, or raises."""
+"""With no `pvary` to remember, a mesh gives one device's gradients, or raises."""
 
-import math
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -17,34 +15,19 @@ from puremoe import P
 from puremoe.kernels.runtime.communication import Channel
 from tests import matrix
 from tests.matrix import autograd, autograd_hvp, compiled, like, through_backward
+from tests.pure.tracking.losses import (
+    BOTH,
+    SPECS,
+    draw,
+    local_loss,
+    mapped,
+    mlp_inputs,
+    one_device,
+    parallel,
+    sum_sin,
+    two_mlps,
+)
 from tests.ranks import on
-
-BOTH = (0, 1)
-MLP = {"gain": P(), "up": P(None, "tp"), "down": P("tp")}
-SPECS = MLP, P("dp")
-
-
-def draw(world, *shape):
-    return torch.randn(shape, dtype=torch.float64).to(world.device)
-
-
-def mlp_inputs(world):
-    shapes = {"gain": (3,), "up": (3, 4), "down": (4, 3)}
-    return {name: draw(world, *shape) for name, shape in shapes.items()}, draw(world, 4, 3)
-
-
-def two_mlps(total, wrap=lambda f: f):
-    """`gain` meets both replicated and varying values."""
-    block = wrap(lambda p, x: total((x @ p["up"]).tanh() @ p["down"], "tp"))
-    return lambda p, x: total((block(p, block(p, x * p["gain"])) * p["gain"]).sin().sum(), "dp")
-
-
-one_device, parallel = two_mlps(lambda x, axis: x), two_mlps(pm.psum)
-
-
-def mapped(world, f, in_specs, out_specs, **options):
-    mesh = world.mesh(dp=(world.size or 4) // 2, tp=2)
-    return pm.shard_map(f, mesh, in_specs=in_specs, out_specs=out_specs, **options)
 
 
 def dot(a, b):
@@ -113,66 +96,6 @@ def test_backward_inside(world):
 
         expected = pm.clip_by_global_norm(autograd(one_device, *args), 0.1)[0]
         assert_close(mapped(world, clipped, SPECS, SPECS)(*args), expected)
-
-
-def clipped_step(loss):
-    sgd = pm.sgd(0.5, max_grad_norm=0.1)
-    return lambda p, x: sgd.step(p, grad(loss)(p, x), sgd.init(p))[0]
-
-
-@pytest.mark.slow
-@pytest.mark.transforms
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-@on("simulated", "gloo", "nccl", ranks=2)
-def test_a_compiled_step(world, backend):
-    args, step = mlp_inputs(world), clipped_step(parallel)
-    f = compiled(mapped(world, step, SPECS, MLP), backend)
-    for _ in range(2):
-        assert_close(f(*args), clipped_step(one_device)(*args))
-
-
-@pytest.mark.slow
-@pytest.mark.transforms
-@on("gloo")
-def test_compiled_code_inside_a_mesh(world):
-    args = mlp_inputs(world)
-    step = mapped(world, compiled(clipped_step(parallel)), SPECS, MLP)
-    assert_close(step(*args), clipped_step(one_device)(*args))
-
-    # One compiled function serves operands that vary in other ways, and losses of both kinds.
-    product = compiled(lambda x, w: (x @ w).tanh())
-    loss = two_mlps(pm.psum, lambda _: lambda p, x: pm.psum(product(x, p["up"]) @ p["down"], "tp"))
-    actual = mapped(world, partial(through_backward, loss), SPECS, SPECS)(*args)
-    assert_close(actual, autograd(one_device, *args))
-
-    def habit(w, x):
-        return pm.pmean(through_backward(lambda w, x: product(x, w).mean(), w, x)[0], "dp")
-
-    w, x = args[0]["up"], args[1]
-    expected = autograd(lambda w: (x @ w).tanh().mean(), w)[0]
-    assert_close(mapped(world, habit, (P(), P("dp")), P())(w, x), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.transforms
-@on("gloo", ranks=2)
-def test_compiled_remat_and_graph_breaks(world):
-    args = mlp_inputs(world)
-    loss = compiled(mapped(world, two_mlps(pm.psum, pm.remat), SPECS, P()))
-    assert_close(through_backward(loss, *args), autograd(one_device, *args))
-
-    def total(x, axis):
-        torch._dynamo.graph_break()
-        return pm.psum(x, axis)
-
-    torch.compiler.reset()
-    loss = torch.compile(mapped(world, two_mlps(total), SPECS, P()), backend="aot_eager")
-    for _ in range(2):
-        assert_close(through_backward(loss, *args), autograd(one_device, *args))
-
-
-def local_loss(w, x):
-    return (x @ w.exp()).square().mean()
 
 
 @pytest.mark.parametrize("wrap", ["plain", "remat", "compiled"])
@@ -275,10 +198,6 @@ def test_collectives_take_either_kind_of_value(world):
         assert_close(grad(lambda w, f=copies: sum_sin(f(w)))(w), 2 * w.cos())
 
 
-def sum_sin(x):
-    return x.sin().sum()
-
-
 class Product(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -352,107 +271,6 @@ def test_a_packed_leaf_that_only_some_ranks_use_gets_its_gradient(world):
     assert torch.cat(grads).tolist() == [1, 1, 0]
 
 
-@on()
-def test_norms_clipping_and_skipping_need_no_specs(world):
-    g = torch.tensor([3.0, 4.0], device=world.device)
-    sgd = pm.sgd(1.0, max_grad_norm=1.0, skip_nonfinite=True)
-    clipped = mapped(world, lambda g: pm.clip_by_global_norm(g, 1.0), P("tp"), (P("tp"), P()))(g)
-    assert_close(clipped, (g / 5, g.norm()))
-    for donate in False, True:
-
-        def step(p, g, donate=donate):
-            return sgd.step(p.clone(), g, sgd.init(p), donate=donate)[0]
-
-        f = mapped(world, step, P("tp"), P("tp"))
-        assert_close(f(0 * g, g), -g / 5)
-        assert_close(f(g, g.where(g < 4, math.inf)), g)
-
-    # Every rank has all of it, so there is nothing to add up.
-    gathered = mapped(
-        world, lambda g: pm.global_norm(pm.all_gather(g, "tp", dim=0))[None], P("tp"), P("tp")
-    )
-    assert gathered(g).tolist() == [5, 5]
-
-
-@on("simulated", "gloo")
-def test_specs_that_contradict_what_is_known_raise(world):
-    g, sgd = {"w": torch.tensor([3.0, 4.0])}, pm.sgd(1.0)
-    for f in pm.global_norm, lambda g, specs: sgd.step(g, g, sgd.init(g), specs=specs):
-        for actual, given, fact in (P("tp"), P(), "cut"), (P(), P("tp"), "replicated"):
-            with pytest.raises(ValueError, match=f'"w"\\] the spec .* {fact} along mesh axis "tp"'):
-                mapped(world, partial(f, specs=given), actual, P())(g)
-
-
-@on("simulated", "gloo")
-def test_per_example_clipping_sees_whole_examples(world):
-    w, x = torch.ones(2), torch.tensor([[3.0, 4.0], [0.0, 0.5]])
-    for loss in torch.dot, lambda w, x: pm.psum(w @ x, "tp"):
-
-        def clip(w, x, loss=loss):
-            summed, norms = pm.clipped_grad_sum(loss, w, x, max_norm=1.0)
-            return pm.psum(summed, "dp"), norms
-
-        actual = mapped(world, clip, (P("tp"), P("dp", "tp")), (P("tp"), P("dp")))(w, x)
-        assert_close(actual, (torch.tensor([0.6, 1.3]), torch.tensor([5.0, 0.5])))
-
-    def mixed(w, x):
-        return pm.per_example_grad_norms(lambda w, x: pm.all_gather(w, "dp", dim=0) @ x, w, x)
-
-    with pytest.raises(ValueError, match="would mix their examples' gradients"):
-        mapped(world, mixed, P("dp"), P("dp"))(w, x)
-
-
-@on("simulated", "gloo")
-def test_a_routing_knows_its_axis(world):
-    config = pm.MoEConfig(4, 4, 4, pm.TopK(2))
-    params, x = pm.init_moe(pm.key(0), config, dtype=torch.float64), draw(world, 16, 4)
-    layout = pm.Parallel("tp", data="dp")
-    specs = pm.moe_specs(config, layout), P(layout.axes)
-
-    def measures(params, x, axis=None, over=None):
-        if axis:  # One pvary too many.
-            params = {**params, "router": pm.pvary(params["router"], axis.axes)}
-        routing = pm.remat(lambda *xs: pm.moe(*xs, config, axis=axis)[1])(params, x)
-        loss = pm.balance_loss(routing, axis=over) + pm.z_loss(routing)
-        return loss, (pm.routing_stats(routing), pm.update_bias(torch.zeros(4), routing))
-
-    def run(**options):
-        f = grad(partial(measures, axis=layout, **options), has_aux=True)
-        return mapped(world, f, specs, (specs[0], P()))(params, x)
-
-    for over in None, layout:
-        assert_close(run(over=over), grad(measures, has_aux=True)(params, x))
-    with pytest.raises(ValueError, match='the routing is spread along "dp" too'):
-        run(over="tp")
-
-    def elsewhere(params, x):
-        return pm.balance_loss(pm.route(params, x, config, axis="tp"), axis=("tp", "dp"))
-
-    with pytest.raises(ValueError, match='the same on all ranks of "dp"'):
-        mapped(world, elsewhere, (specs[0], P("tp")), P())(params, x)
-
-
-@on("simulated", "gloo")
-def test_a_sharded_optimizer_knows_shares_from_complete_gradients(world):
-    mesh, w, x, sgd = world.mesh(dp=2, tp=2), draw(world, 4), draw(world, 4, 4), pm.sgd(0.1)
-
-    def step(is_share, **options):
-        sharded = pm.shard_optimizer(sgd, w, mesh, P(), axis="dp", **options)
-
-        def f(w, x):
-            given = pm.pvary(w, "dp") if is_share else w
-            g = grad(lambda w: pm.pmean(local_loss(w, x), "dp"))(given)
-            return sharded.step(w, g, sharded.init(w))[0]
-
-        return mapped(world, f, (P(), P("dp")), P())(w, x)
-
-    for is_share, right, wrong in (True, "dp", ()), (False, (), "dp"):
-        for options in {}, {"sum_over": right}:
-            assert_close(step(is_share, **options), w - 0.1 * grad(local_loss)(w, x))
-        with pytest.raises(ValueError, match="which sum_over contradicts"):
-            step(is_share, sum_over=wrong)
-
-
 @on("gloo")
 def test_a_value_that_is_used_twice_has_its_gradient_summed_once(world):
     def loss(w, x):
@@ -462,35 +280,6 @@ def test_a_value_that_is_used_twice_has_its_gradient_summed_once(world):
     with mock.patch.object(Channel, "sum", autospec=True, side_effect=Channel.sum) as total:
         f(draw(world, 3), draw(world, 4, 3))
     assert [call.args[1].shape for call in total.call_args_list] == [(), (3,)]
-
-
-@pytest.mark.parametrize("update", ["step", "by hand", "torch", "foreach"])
-@on("simulated", "gloo")
-def test_several_steps_in_one_call(world, update):
-    if update in ("torch", "foreach") and not world.real:
-        pytest.skip("there is no .backward() on a simulated mesh")
-
-    def train(loss, p, x):
-        if update in ("torch", "foreach"):
-            p = tree_map(lambda w: torch.nn.Parameter(w.clone()), p)
-            optimizer = torch.optim.Adam(p.values(), 0.1, foreach=update == "foreach")
-        for _ in range(3):
-            if update == "step":
-                p = clipped_step(loss)(p, x)
-            elif update == "by hand":
-                p = {name: p[name] - 0.1 * g for name, g in grad(loss)(p, x).items()}
-            else:
-                optimizer.zero_grad()
-                loss(p, x).backward()
-                optimizer.step()
-        return tree_map(torch.detach, p)
-
-    def over_all_axes(p, x):
-        return pm.pmean(parallel(p, x), ("dp", "tp"))
-
-    args = mlp_inputs(world)
-    actual = mapped(world, partial(train, over_all_axes), SPECS, MLP)(*args)
-    assert_close(actual, train(one_device, *args))
 
 
 @on("gloo")
@@ -505,18 +294,6 @@ def test_small_parameters_gradients_travel_together(world):
     assert [call.args[1].shape for call in total.call_args_list] == [(), (6,)]
     truth = grad(lambda ws: (x * ws[0] + ws[1]).square().sum() + ws[0].square().sum())
     assert_close(actual, truth(ws))
-
-
-@on("simulated", "gloo")
-def test_a_donated_step_clips_a_share_by_its_own_norm(world):
-    def step(w, x):
-        sgd, own = pm.sgd(1.0, max_grad_norm=0.01), pm.pvary(w, "dp")
-        return sgd.step(own, grad(local_loss)(own, x), sgd.init(own), donate=True)[0][None]
-
-    w, x = draw(world, 3), draw(world, 4, 3)
-    shares = torch.stack([grad(local_loss)(w, part) for part in x.chunk(2)])
-    expected = w - 0.01 * shares / shares.norm(dim=1, keepdim=True)
-    assert_close(mapped(world, step, (P(), P("dp")), P("dp"))(w, x), expected)
 
 
 @pytest.mark.parametrize("wrap", ["plain", "compiled"])
@@ -540,46 +317,3 @@ def test_remat_tracks_a_function_that_it_simply_calls(world):
     w, x = draw(world, 3), draw(world, 4, 3)
     expected = grad(lambda w: sum_sin(x.cos() @ w))(w)
     assert_close(mapped(world, grad(loss), (P(), P("dp")), P())(w, x), expected)
-
-
-def own_experts(gain):
-    def f(params, rows, sizes):
-        return pm.grouped_matmul(rows * gain, params["up"][:, :4], sizes)
-
-    return {"expert_fn": f}
-
-
-LAYERS = {
-    "plain": lambda gain: {},
-    "activation": lambda gain: {"activation": pm.Gated(lambda a, b: (a * gain).sin() * b)},
-    "experts": own_experts,
-    "scale": lambda gain: {"router": pm.TopK(2, scale=gain)},
-    "all tokens": lambda gain: {"router": lambda logits, **_: pm.TopK(2)(logits * gain)},
-}
-
-
-@pytest.mark.parametrize("name", LAYERS)
-@on("simulated", "gloo")
-def test_a_layer_that_closes_over_a_parameter_and_leaves_an_axis_out(world, name):
-    base = pm.MoEConfig(4, 4, 4, pm.TopK(2))
-    params, x = pm.init_moe(pm.key(0), base, dtype=torch.float64), draw(world, 8, 4)
-
-    def loss(params, gain, x, axis=None):
-        y = pm.moe(params, x, replace(base, **LAYERS[name](gain)), axis=axis)[0]
-        return pm.psum(sum_sin(y * gain), ("dp", "tp")) if axis else sum_sin(y * gain)
-
-    specs, gain = (pm.moe_specs(base, "tp"), P(), P(("dp", "tp"))), draw(world).abs()
-    f = mapped(world, grad(partial(loss, axis="tp"), (0, 1, 2)), specs, specs)
-    assert_close(f(params, gain, x), grad(loss, (0, 1, 2))(params, gain, x))
-
-
-@pytest.mark.transforms
-@on("simulated")
-def test_compiled_code_inside_a_simulated_mesh(world):
-    def norm(w, x):
-        return pm.global_norm(grad(lambda w: pm.psum(sum_sin(x @ w), "dp"))(w))
-
-    w, x = draw(world, 3), draw(world, 4, 3)
-    f = mapped(world, compiled(norm, "eager"), (P(), P("dp")), P())
-    for _ in range(2):
-        assert_close(f(w, x), grad(lambda w: sum_sin(x @ w))(w).norm())
