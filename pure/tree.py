@@ -74,7 +74,8 @@ def flatten_up_to(structure: Structure, tree: Tree) -> list[Any]:
 def plain_columns(trees: list[Tree]) -> list[list[Any]] | None:
     """The first tree's leaves, and ``flatten_up_to`` of the others, without finding a structure.
 
-    It is ``None`` unless they match, and the first has only tensors in Python's own containers.
+    Of ``()`` that is an empty list. The result is ``None`` unless the rest match, and the first has
+    only tensors in Python's own containers.
     """
     return None if torch.compiler.is_compiling() else columns(trees)
 

@@ -17,14 +17,14 @@ _FUNCTIONS = (
     "PyObject_Size PyList_GetItem PyTuple_GetItem PyDict_GetItemWithError PyDict_Keys "
     "PyList_Sort PyList_Append Py_DecRef"
 )
-_TYPES = torch.Tensor, torch.nn.Parameter, dict, list, tuple, NoneType
+_OBJECTS = torch.Tensor, torch.nn.Parameter, dict, list, tuple, NoneType, ()
 
 
 def columns(trees: list[Any]) -> list[list[Any]] | None:
     """The first tree's tensors, in the order of sorted keys, and what the others hold there.
 
-    It is ``None`` if the trees differ, or if the first has anything but plain tensors, dicts,
-    lists, tuples and ``None``.
+    One that is ``()`` holds nothing. The result is ``None`` if the rest differ, or if the first has
+    anything but plain tensors, dicts, lists, tuples and ``None``.
     """
     found: list[list[Any]] = [[] for _ in trees]
     try:
@@ -35,4 +35,4 @@ def columns(trees: list[Any]) -> list[list[Any]] | None:
 
 @cache
 def _native() -> Callable[..., bool] | None:
-    return library.on_objects("puremoe_columns", 2, _FUNCTIONS, _TYPES)
+    return library.on_objects("puremoe_columns", 2, _FUNCTIONS, _OBJECTS)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def load(build: str, *, keep_gil: bool = False) -> ctypes.CDLL:
 
 
 def on_objects(
-    name: str, arguments: int, functions: str, objects: Sequence[object], *words: object
+    name: str, arguments: int, functions: str, objects: Sequence[object], *words: Any
 ) -> Callable[..., bool] | None:
     """A function of ours that takes Python's objects; ``None`` if the library lacks it.
 
@@ -53,7 +54,7 @@ def on_objects(
         return None
     pointer = ctypes.c_void_p
     function.argtypes, function.restype = (pointer, *[ctypes.py_object] * arguments), ctypes.c_bool
-    members = (
+    members: tuple[Any, ...] = (
         *(ctypes.cast(ctypes.pythonapi[x], pointer) for x in functions.split()),
         *map(id, objects),
         object.__basicsize__ - ctypes.sizeof(pointer),  # Every object's head ends with its type.

@@ -66,5 +66,5 @@ def _native(path: str, impl_offset: int) -> Callable[..., bool] | None:
     except (OSError, AttributeError):
         return None
     words = *(ctypes.cast(f, ctypes.c_void_p) for f in functions), *(f() for f in constants)
-    operands = "puremoe_survey_leaves", 3, _PYTHON, _OBJECTS, impl_offset, *words
-    return library.on_objects(*operands) if impl_offset else None
+    native = library.on_objects("puremoe_survey_leaves", 3, _PYTHON, _OBJECTS, impl_offset, *words)
+    return native if impl_offset else None

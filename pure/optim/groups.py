@@ -55,27 +55,26 @@ class Group(NamedTuple):
 
 
 def line_up(scheme: Scheme, params: Tree, grads: Tree, state: OptimizerState) -> Leaves:
-    trees = {1: params, 0: grads}  # By their columns.
-    for c, x in (2, state.mu), (3, state.nu), (4, state.residual):
-        if not is_nothing(x):
-            trees[c] = x
-    plain = tree.plain_columns([*trees.values()])
-    found = dict(zip(trees, plain or _any_columns(scheme, trees), strict=True))
-    parts = scheme.parts(params, len(found[1]))
-    # Looking for fixed leaves takes time. There are none if every leaf has a state.
-    if not plain and (2 not in found or tuple in tree.types(found[2])):
-        parts = [FIXED if x else part for part, x in zip(parts, fixed_leaves(params), strict=True)]
-    return Leaves([found.get(c, []) for c in range(len(NAMES))], params, parts)
+    found = tree.plain_columns([params, grads, state.mu, state.nu, state.residual])
+    if found and found[1]:
+        found[:2] = found[1], found[0]
+        return Leaves(found, params, scheme.parts(params, len(found[0])))
 
+    values, structure = tree.flatten(params, is_leaf=tree.of_type(Tensor))
 
-def _any_columns(scheme: Scheme, trees: dict[int, Tree]) -> list[list[Any]]:
-    structure, columns = structure_of(trees[1]), []
-    for c, x in trees.items():
+    def column(name: str, other: Tree) -> list[Any]:
         try:
-            columns.append(tree.flatten_up_to(structure, x))
+            return tree.flatten_up_to(structure, other)
         except ValueError:
-            raise ValueError(f"{scheme.name}.step: {difference(x, NAMES[c], trees[1])}") from None
-    return columns
+            raise ValueError(f"{scheme.name}.step: {difference(other, name, params)}") from None
+
+    slots = zip(NAMES[2:], (state.mu, state.nu, state.residual), strict=True)
+    kept = [[] if is_nothing(x) else column(name, x) for name, x in slots]
+    parts = scheme.parts(params, len(values))
+    # Looking for fixed leaves takes time. There are none if every leaf has a state.
+    if not kept[0] or tuple in tree.types(kept[0]):
+        parts = [FIXED if x else part for part, x in zip(parts, fixed_leaves(params), strict=True)]
+    return Leaves([column("grads", grads), values, *kept], params, parts)
 
 
 def structure_of(params: Tree) -> Structure:
@@ -175,4 +174,4 @@ def _mismatch(x: Tensor, p: Tensor, device: torch.device) -> str | None:
 def select(columns: Columns, positions: Sequence[int]) -> Columns:
     if len(positions) < len(columns[0]):
         columns = [column and [column[i] for i in positions] for column in columns]
-    return [*columns[:2], *[[] if all(map(is_nothing, x)) else x for x in columns[2:]]]
+    return [[] if x and isinstance(x[0], tuple) and all(map(is_nothing, x)) else x for x in columns]

@@ -153,7 +153,8 @@ def for_each_leaf(
 ) -> list[Any]:
     """``given`` is a prefix of the parameters, or a function that makes one from them."""
     prefix = given(params) if callable(given) else given
-    if (found := tree.plain_columns([params, prefix])) and tree.types(found[1]) <= {bool, int, str}:
+    found = tree.plain_columns([params, prefix])
+    if found and found[1] and tree.types(found[1]) <= {bool, int, str}:
         return found[1]
     values, its = tree.flatten(prefix, is_leaf=is_leaf)
     return [values[i] for i in owners(caller, name, prefix, its, params, structure)]

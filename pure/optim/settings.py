@@ -37,7 +37,7 @@ class Settings:
         self, caller: str, recipe: Recipe, params: Tree, count: Tensor, unscale: Scalar
     ) -> None:
         self.caller, self.params, self.count = caller, params, count
-        options = recipe.options
+        options: dict[str, Any] = recipe.options
         for name, x in options.items():
             if type(x) is not float:
                 options[name] = self._evaluated(name, x)
@@ -114,7 +114,7 @@ def has_axis(x: Scalar) -> bool:
 
 
 def stack(
-    values: list[Any], device: torch.device, batch: tuple[int, ...], *, for_kernel: bool
+    values: Sequence[Any], device: torch.device, batch: tuple[int, ...], *, for_kernel: bool
 ) -> Tensor | list[float]:
     """``[*batch, len(values)]`` in float64, on ``device`` unless the tensors agree on another.
 
@@ -122,7 +122,7 @@ def stack(
     """
     devices = {x.device for x in values if type(x) is not float and isinstance(x, Tensor)}
     if for_kernel and not devices and not batch:
-        return values
+        return [*values]
     device = double_device(devices.pop() if len(devices) == 1 else device)
     # Numbers are filled in where they are needed: a copy from the host would wait for the device.
     numbers = dict.fromkeys(x for x in values if not isinstance(x, Tensor))

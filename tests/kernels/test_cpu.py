@@ -158,7 +158,7 @@ def test_plain_trees_are_listed_as_optree_lists_them():
         other = tree.unflatten(structure, [(i, {}) for i in range(len(leaves))])
         mine, beside = tree.plain_columns([first, other])
         assert [*map(id, mine)] == [*map(id, leaves)] and beside == structure.flatten_up_to(other)
-        if found := tree.plain_columns([first, stranger]):
+        if stranger != () and (found := tree.plain_columns([first, stranger])):
             assert [*map(id, found[1])] == [*map(id, structure.flatten_up_to(stranger))]
 
 

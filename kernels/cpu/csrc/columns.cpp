@@ -15,6 +15,7 @@ struct Python {
   int (*append)(void* list, void* item);
   void (*release)(void* object);
   void *tensor, *parameter, *dict, *list, *tuple, *none;  // Types.
+  void* nothing;                                          // The empty tuple.
   intptr_t type_offset;
 
   void* type(void* object) const {
@@ -70,10 +71,13 @@ struct Walk {
 
 // Returns whether the trees are plain and match. `columns` has an empty list for each of them.
 extern "C" bool puremoe_columns(const Python& python, void* trees, void* columns) {
-  Walk walk = {python, int(python.length(trees)), {}};
-  if (walk.count < 1 || walk.count > MOST_TREES) return false;
+  Walk walk = {python, 0, {}};
   void* roots[MOST_TREES];
-  for (int t = 0; t < walk.count; ++t)
-    roots[t] = python.list_item(trees, t), walk.columns[t] = python.list_item(columns, t);
-  return walk.visit(roots, 0);
+  for (intptr_t t = 0, given = python.length(trees); t < given; ++t) {
+    void* const root = python.list_item(trees, t);
+    if (t > 0 && root == python.nothing) continue;
+    if (walk.count == MOST_TREES) return false;
+    roots[walk.count] = root, walk.columns[walk.count++] = python.list_item(columns, t);
+  }
+  return walk.count && walk.visit(roots, 0);
 }
