@@ -1,5 +1,6 @@
 """The layer and its routing know their mesh axes."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -72,4 +73,6 @@ def test_a_layer_that_closes_over_a_parameter_and_leaves_an_axis_out(world, name
 
     specs, gain = (pm.moe_specs(base, "tp"), P(), P(("dp", "tp"))), draw(world).abs()
     f = mapped(world, grad(partial(loss, axis="tp"), (0, 1, 2)), specs, specs)
-    assert_close(f(params, gain, x), grad(loss, (0, 1, 2))(params, gain, x))
+    with warnings.catch_warnings():  # Real ranks do not see pytest's marks.
+        warnings.filterwarnings("ignore", "puremoe: the activation runs unfused")
+        assert_close(f(params, gain, x), grad(loss, (0, 1, 2))(params, gain, x))
