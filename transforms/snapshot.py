@@ -224,7 +224,8 @@ class _Search:
         for key in _slots(x):
             if key in names or EVERY in names:
                 self._bind_attribute(x, key, partial(getattr, x, key, None), name, names)
-        self.pending.append((type(x), name, names))
+        # ``x`` has been judged itself. NumPy's functions, say, are of a class of Cython's.
+        self.pending.append((type(x), name, names - {DIRECT} if is_opaque(type(x)) else names))
 
     def _open_class(self, cls: type, name: str, names: frozenset[str]) -> None:
         for base in cls.__mro__:
