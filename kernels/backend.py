@@ -17,9 +17,8 @@ _PACKAGES = {"cuda": "gpu", "cpu": "cpu"}
 # Each is a module of ``reference``, and of the packages of these device types.
 _JOBS = {
     **dict.fromkeys(("adam", "route", "experts"), ("cuda", "cpu")),
-    **dict.fromkeys(("sort", "permute", "matmul", "tangents"), ("cuda",)),
-    **dict.fromkeys(("means", "random", "sketch"), ("cuda",)),
-    "muon": ("cuda",),
+    **dict.fromkeys(("sort", "permute", "matmul", "tangents", "adapters", "packing"), ("cuda",)),
+    **dict.fromkeys(("means", "random", "sketch", "muon", "clearing"), ("cuda",)),
 }
 NAMES = ("reference", *_PACKAGES)
 

@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--optimizer", choices=("adamw", "muon"), default="adamw", help="muon leaves AdamW the rest"
     )
+    add("--precision", choices=("fp8",), help="round the experts' products to 8 bits")
     add("--lr", type=float, help="peak learning rate (0.75 / dim)")
     add("--seed", type=int, default=0)
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
@@ -213,7 +214,8 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    model, batch, context = _sizes(args, args.device.type != "cpu", router=args.router)
+    options = {"router": args.router, "precision": args.precision}
+    model, batch, context = _sizes(args, args.device.type != "cpu", **options)
     lr = 0.75 / model.dim if args.lr is None else args.lr
     recipe = train.Recipe(
         args.steps,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.adam import clip_factor, root
-from puremoe.pure import tracking, tree
+from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import Checker, dtensor_problem
 from puremoe.pure.frozen import Frozen
 from puremoe.pure.optim.norm import cuts_of, whole_total
@@ -105,8 +105,16 @@ def clipped_grad_sum(
     any_sound = is_sound.any()
     for i, g in enumerate(sums):  # One at a time, so that there is no second copy of all.
         if is_differentiable(g) and not _is_frozen(g):
-            sums[i] = g.where(any_sound.to(g.device), g.new_zeros(()))
+            sums[i] = _zeroed_unless(any_sound.to(g.device), g)
     return tree.unflatten(structure, sums), *others
+
+
+def _zeroed_unless(keeps: Tensor, g: Tensor) -> Tensor:
+    """In place where nothing is watching, since ``g`` may be most of the peak."""
+    is_plain = not torch.compiler.is_compiling() and internals.is_ordinary([g, keeps])
+    if is_plain and g.is_contiguous() and not g.requires_grad:
+        return g.masked_fill_(~keeps, 0)
+    return g.where(keeps, g.new_zeros(()))
 
 
 def _is_frozen(x: Any) -> bool:

@@ -27,7 +27,7 @@ def backward(b: Backward) -> list[Tensor]:
     if a.sources.numel() == 0:
         return no_gradients(a, b.keep, b.needs)
     tensors, options = ready(a, transposed=True)
-    wanted = Wanted._make((*b.needs, b.keep, spent.claim(b.pre)))
+    wanted = Wanted._make((*b.needs, b.keep, spent.claim(b.pre), *[False] * 4))
     return _backward(*contiguous(b.d_y, b.pre), *tensors, options=options, wanted=wanted)
 
 

@@ -15,7 +15,7 @@ from puremoe.kernels.runtime.launch import C_TYPES, Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Map, Program
 
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
-_TILE, _THREADS, _SHARED_BYTES = 256, 384, 225 << 10
+TILE, _THREADS, _SHARED_BYTES = 256, 384, 225 << 10
 _MOST_PRODUCTS = 16  # In one program.
 _THIN_ROWS = 4  # For each expert, on average. With more, the large tiles are as quick.
 
@@ -31,7 +31,7 @@ def fits(p: Program, rows: Sequence[Buffer | None], weights: Sequence[Buffer] = 
 
 def can_number(matrices: int, shape: Sequence[int]) -> bool:
     """Whether the rows of so many weight gradients can be numbered in 32 bits."""
-    return matrices * (max(shape) + _TILE) < 1 << 31
+    return matrices * (max(shape) + TILE) < 1 << 31
 
 
 class _Problem(NamedTuple):
@@ -53,15 +53,16 @@ class _Problem(NamedTuple):
     second_stacks: int = 1
 
 
-class _Epilogue(NamedTuple):
+class Epilogue(NamedTuple):
     """A struct of ``csrc/epilogues.cuh``."""
 
     type: str
     members: tuple[Any, ...]
     defines: tuple[str, ...] = ()
+    scales: tuple[Buffer, ...] = ()  # Those of ``csrc/scales.cuh``, for a product in fp8.
 
     @classmethod
-    def of(cls, name: str, f: Activation, *members: Any) -> "_Epilogue":
+    def of(cls, name: str, f: Activation, *members: Any) -> "Epilogue":
         """One that ends with the ``Activation`` of ``csrc/activation.cuh``."""
         with numpy.errstate(over="ignore"):
             bits = numpy.array(f.constants or [0], numpy.float32).view(numpy.uint32).tolist()
@@ -136,7 +137,7 @@ class HopperGroups(Groups):
 
     def matmul(self, terms: Sequence[Term], bias: Buffer | None = None) -> Buffer:
         out = self.empty(terms[0].weight.height)
-        epilogue = _Epilogue("StoreBiased", (bias, out)) if bias else _Epilogue("Store", (out,))
+        epilogue = Epilogue("StoreBiased", (bias, out)) if bias else Epilogue("Store", (out,))
         self._along_rows(terms, out.shape[-1], epilogue)
         return out
 
@@ -145,7 +146,7 @@ class HopperGroups(Groups):
     ) -> Buffer:
         height = terms[0].weight.height
         hidden = self.empty(height // f.parts)
-        epilogue = _Epilogue.of("Activate", f, bias, pre, hidden)
+        epilogue = Epilogue.of("Activate", f, bias, pre, hidden)
         self._along_rows(terms, height if f.alternates else hidden.shape[-1], epilogue)
         return hidden
 
@@ -154,9 +155,9 @@ class HopperGroups(Groups):
     ) -> tuple[Buffer, Buffer]:
         width = terms[0].weight.height
         hidden = self.empty(width)
-        shares = self.program.empty((cdiv(width, _TILE), *self.batch, self.rows), weights.dtype)
+        shares = self.program.empty((cdiv(width, TILE), *self.batch, self.rows), weights.dtype)
         members = self.lookups.scales, pre, d_pre, hidden, shares, self.batches * self.rows
-        self._in_tiles(terms, width, _Epilogue.of("PullBack", f, *members))
+        self._in_tiles(terms, width, Epilogue.of("PullBack", f, *members))
         return hidden, shares
 
     def outer(self, pairs: Sequence[Pair], keep: int) -> Buffer:
@@ -175,18 +176,18 @@ class HopperGroups(Groups):
             # Each span counts as a batch of one group. With rows=0, all index the same rows.
             problem = problem._replace(offsets=self.spans, experts=1, rows=0)
             problem = problem._replace(batches=matrices, stacks=matrices, sharers=1)
-        tiles = matrices * cdiv(shape[0], _TILE) * cdiv(shape[1], _TILE)
-        operands, epilogue = [(a, _rows(b)) for a, b in sides], _Epilogue("Store", (out,))
+        tiles = matrices * cdiv(shape[0], TILE) * cdiv(shape[1], TILE)
+        operands, epilogue = [(a, _rows(b)) for a, b in sides], Epilogue("Store", (out,))
         self._product(operands, problem, tiles, epilogue, outer=True, flipped=flipped)
         return out
 
-    def _along_rows(self, terms: Sequence[Term], width: int, epilogue: _Epilogue) -> None:
+    def _along_rows(self, terms: Sequence[Term], width: int, epilogue: Epilogue) -> None:
         if self.is_thin and len(terms) == 1 and not _is_flipped(terms[0].weight.stacked):
             self._in_strips(terms[0], width, epilogue)
         else:
             self._in_tiles(terms, width, epilogue)
 
-    def _in_tiles(self, terms: Sequence[Term], width: int, epilogue: _Epilogue) -> None:
+    def _in_tiles(self, terms: Sequence[Term], width: int, epilogue: Epilogue) -> None:
         (x, first), (last_rows, last) = terms[0], terms[-1]
         problem = self._problem(x, width, first.sharers, first.stacked.shape[0])._replace(
             second_depth=last_rows.shape[-1],
@@ -196,10 +197,10 @@ class HopperGroups(Groups):
         (flipped,) = {_is_flipped(term.weight.stacked) for term in terms}
         stored = [(rows, _as_stored(weight.stacked)) for rows, weight in terms]
         operands = [(rows, Map(w, w.shape, w.strides)) for rows, w in stored]
-        tiles = self.most_tiles * cdiv(first.height, _TILE)
+        tiles = self.most_tiles * cdiv(first.height, TILE)
         self._product(operands, problem, tiles, epilogue, outer=False, flipped=flipped)
 
-    def _in_strips(self, term: Term, width: int, epilogue: _Epilogue) -> None:
+    def _in_strips(self, term: Term, width: int, epilogue: Epilogue) -> None:
         x, (stacked, sharers) = term
         split = strips.split(x.shape[-1])
         slots = min(self.rows, self.rows // strips.ROWS + self.experts)
@@ -218,10 +219,10 @@ class HopperGroups(Groups):
 
     def _product(
         self,
-        terms: Sequence[tuple[Rows, Map]],
+        terms: Sequence[tuple[Rows | Map, Map]],
         problem: _Problem,
         tiles: int,
-        epilogue: _Epilogue,
+        epilogue: Epilogue,
         **form: bool,
     ) -> None:
         """``tiles`` is the most that there can be."""
@@ -231,12 +232,15 @@ class HopperGroups(Groups):
         for left, right in terms:
             if isinstance(left, Dispatched):  # Gathering needs no map.
                 operands += right, right, (left.tokens, token_of_row)
+            elif isinstance(left, Map):
+                operands += left, right, (None, None)
             else:
                 operands += _rows(left), right, (left, None)
         self.program.cuda(
             self._kernel("product", [left for left, _ in terms], epilogue, **form),
             *(2 * min(tiles, self.program.card.multiprocessors // 2), _THREADS),
             *operands,
+            epilogue.scales or (None, None),
             (*problem._replace(order=order, claimed=claimed, product=self.launched),),
             epilogue.members,
             shared_bytes=_SHARED_BYTES,
@@ -247,7 +251,7 @@ class HopperGroups(Groups):
         return _Problem(self.offsets, self.batches, self.experts, self.rows, left.shape[-1], *sizes)
 
     def _kernel(
-        self, name: str, lefts: Sequence[Rows], epilogue: _Epilogue, outer: bool, flipped: bool
+        self, name: str, lefts: Sequence[Rows | Map], epilogue: Epilogue, outer: bool, flipped: bool
     ) -> Kernel:
         defines = {
             "VALUE": C_TYPES[self.dtype],

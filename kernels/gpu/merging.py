@@ -22,9 +22,9 @@ _SHORT = 64  # Rows in a group, on average. Longer ones gain less than reorderin
 def forward(p: Program, a: Operands, options: Options, save: bool) -> list[Buffer]:
     """``passes.forward``, merged if that pays."""
     if not _pays(p, a, []):
-        return passes.forward(p, a, options, save)
+        return passes.forward(p, a, options, save)[:2]
     merged = _Merged(p, a)
-    y, pre = passes.forward(p, merged.operands, options, save)
+    y, pre, _ = passes.forward(p, merged.operands, options, save)
     if pre.size:
         pre = _reorder(p, pre, merged.places)
     return [y.view(*a.x.shape[:-1], y.shape[-1]), pre.view(*a.sources.shape, pre.shape[-1])]

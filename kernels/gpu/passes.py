@@ -5,13 +5,23 @@ the pre-activation outlive the forward pass.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from puremoe.kernels.activations import parse
 from puremoe.kernels.gpu import hopper, permute
 from puremoe.kernels.gpu.products import Dispatched, Groups, Rows, Term, Weight
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.runtime.program import Buffer, Program
+
+
+class Adapter(NamedTuple):
+    """Its weight stands for itself plus ``b @ a``."""
+
+    a: Weight
+    b: Weight
+
+    def transposed(self) -> "Adapter":
+        return Adapter(self.b.transposed(), self.a.transposed())
 
 
 class Operands(NamedTuple):
@@ -26,6 +36,8 @@ class Operands(NamedTuple):
     targets: Buffer
     sources: Buffer
     offsets: Buffer
+    up_adapter: Adapter | None = None
+    down_adapter: Adapter | None = None
 
     @property
     def plan(self) -> tuple[Buffer, Buffer, Buffer]:
@@ -50,16 +62,24 @@ class Wanted(NamedTuple):
     down_bias: bool
     keep: int
     is_spent: bool
+    up_a: bool = False
+    up_b: bool = False
+    down_a: bool = False
+    down_b: bool = False
 
 
-def forward(p: Program, a: Operands, options: Options, save: bool) -> list[Buffer]:
-    groups = _groups(p, a, [a.up_bias, a.down_bias], options)
+def forward(
+    p: Program, a: Operands, options: Options, save: bool, groups: Groups | None = None
+) -> list[Buffer]:
+    """The output; and if they are to be saved, ``pre`` and the rows times up's adapter's ``a``."""
+    groups = groups or _groups(p, a, [a.up_bias, a.down_bias], options)
     up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
-    pre, f = groups.empty(a.up.shape[-2] if save else 0), parse(options.activation)
-    rows = dispatch(groups, a.x, a, a.up.shape[-2], outer=False)
-    hidden = groups.activate([Term(rows, up)], a.up_bias, pre if save else None, f)
-    out = groups.matmul([Term(hidden, down)], a.down_bias)
-    return [permute.emit_combine(p, out, a.weights, a.targets, a.sources), pre]
+    pre, f = groups.empty(up.height if save else 0), parse(options.activation)
+    terms = _terms(groups, dispatch(groups, a.x, a, up.height, outer=False), up, a.up_adapter)
+    hidden = groups.activate(terms, a.up_bias, pre if save else None, f)
+    out = groups.matmul(_terms(groups, hidden, down, a.down_adapter), a.down_bias)
+    low: Any = terms[1].rows if save and a.up_adapter else groups.empty(0)
+    return [permute.emit_combine(p, out, a.weights, a.targets, a.sources), pre, low]
 
 
 def backward(
@@ -70,39 +90,55 @@ def backward(
     pre: Buffer,
     wanted: Wanted,
     spans: Buffer | None = None,
+    low: Buffer | None = None,
+    groups: Groups | None = None,
 ) -> list[Buffer]:
-    groups = _groups(p, a, [dy, pre], options, weights=a.weights, spans=spans)
+    groups = groups or _groups(p, a, [dy, pre], options, weights=a.weights, spans=spans)
     up, down = Weight.of(a.up, options.up_sharers), Weight.of(a.down, options.down_sharers)
+    up_adapter, down_adapter = (x and x.transposed() for x in (a.up_adapter, a.down_adapter))
     d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=False)
     d_pre = pre if wanted.is_spent and groups.pulls_back_in_place else groups.empty(pre.shape[-1])
-    terms = [Term(d_out, down.transposed())]
+    terms = _terms(groups, d_out, down.transposed(), down_adapter)
     hidden, shares = groups.pull_back(terms, a.weights, pre, d_pre, parse(options.activation))
-    dx = d_weights = d_up = d_up_bias = d_down = d_down_bias = None
-    # First, so that its operands are freed before the others are allocated.
-    if wanted.down == SQUARES:
-        d_down = groups.squares(d_out, hidden)
-    elif wanted.down:
-        if isinstance(d_out, Dispatched):
-            d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=True)
-        d_down = groups.outer([(d_out, hidden)], wanted.keep)
+    grads: dict[str, Buffer] = {}
+
+    def outer(name: str, left: Any, right: Any) -> None:
+        if getattr(wanted, name) == SQUARES:
+            grads[name] = groups.squares(left, right)
+        elif getattr(wanted, name):
+            grads[name] = groups.outer([(left, right)], wanted.keep)
+
+    # Down's come first, so that their operands are freed before the others are allocated.
+    outer("down_a", terms[-1].rows, hidden)
+    if a.down_adapter and wanted.down_b:
+        outer("down_b", d_out, groups.matmul([Term(hidden, a.down_adapter.a)]))
+    if wanted.down == 1 and isinstance(d_out, Dispatched):
+        d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=True)
+    outer("down", d_out, hidden)
     if wanted.down_bias:
-        d_down_bias = permute.emit_expert_sums(p, dy, a.weights, a.plan, wanted.keep)
+        grads["down_bias"] = permute.emit_expert_sums(p, dy, a.weights, a.plan, wanted.keep)
+    terms = _terms(groups, d_pre, up.transposed(), up_adapter if wanted.x or wanted.up_a else None)
     if wanted.x or wanted.weights:
-        d_weights = p.empty(a.weights.shape, a.weights.dtype) if wanted.weights else None
-        d_rows = groups.matmul([Term(d_pre, up.transposed())]) if wanted.x else groups.empty(0)
-        sums = d_weights and (shares, d_weights)
-        summed = permute.emit_combine(p, d_rows, None, a.targets, a.sources, sums)
-        dx = summed if wanted.x else None
-    if d_weights and a.down_bias:
-        permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, d_weights)
-    if wanted.up == SQUARES:
-        d_up = groups.squares(d_pre, Dispatched(a.x, a.sources, a.targets.shape[-1]))
-    elif wanted.up:
-        rows = dispatch(groups, a.x, a, a.up.shape[-2], outer=True)
-        d_up = groups.outer([(d_pre, rows)], wanted.keep)
+        sums = None
+        if wanted.weights:
+            sums = shares, grads.setdefault("weights", p.empty(a.weights.shape, a.weights.dtype))
+        d_rows = groups.matmul(terms) if wanted.x else groups.empty(0)
+        grads["x"] = permute.emit_combine(p, d_rows, None, a.targets, a.sources, sums)
+    if wanted.weights and a.down_bias:
+        permute.emit_add_bias_dots(p, dy, a.down_bias, a.plan, grads["weights"])
+    rows: Rows = Dispatched(a.x, a.sources, a.targets.shape[-1])
+    outer("up_a", terms[-1].rows, rows)
+    outer("up_b", d_pre, low)
+    outer("up", d_pre, dispatch(groups, a.x, a, up.height, outer=True) if wanted.up == 1 else rows)
     if wanted.up_bias:
-        d_up_bias = permute.emit_expert_sums(p, d_pre, None, a.plan, wanted.keep)
-    return [grad for grad in (dx, d_weights, d_up, d_up_bias, d_down, d_down_bias) if grad]
+        grads["up_bias"] = permute.emit_expert_sums(p, d_pre, None, a.plan, wanted.keep)
+    return [grads[name] for name in Wanted._fields if name in grads and getattr(wanted, name)]
+
+
+def _terms(groups: Groups, rows: Rows, weight: Weight, adapter: Adapter | None) -> list[Term]:
+    if not adapter:
+        return [Term(rows, weight)]
+    return [Term(rows, weight), Term(groups.matmul([Term(rows, adapter.a)]), adapter.b)]
 
 
 def _groups(
@@ -114,7 +150,8 @@ def _groups(
     spans: Buffer | None = None,
 ) -> Groups:
     sizes = a.offsets, a.sources.shape[-1], a.x.dtype, options.precision
-    if hopper.fits(p, [a.x, *others], (a.up, a.down)):
+    factors = [x.stacked for adapter in (a.up_adapter, a.down_adapter) for x in adapter or ()]
+    if hopper.fits(p, [a.x, *others], (a.up, a.down, *factors)):
         return hopper.HopperGroups(p, *sizes, a.plan, weights, spans)
     return Groups(p, *sizes)
 

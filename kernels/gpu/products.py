@@ -125,8 +125,8 @@ class Groups:
             outer.outer,
             math.prod(out.shape[:-2]) * cdiv(height, tiles.m) * cdiv(width, tiles.n),
             *(self.offsets, self.experts, math.prod(self.batch[keep:]), self.rows),
-            (*((_stored(a), _stored(b)) for a, b in pairs),),
-            *(height, width, *_tokens_and_choices(*pairs[0], *pairs[-1]), out),
+            (*((as_stored(a), as_stored(b)) for a, b in pairs),),
+            *(height, width, *tokens_and_choices(*pairs[0], *pairs[-1]), out),
             PRECISION=self.precision,
             **tiles.options(),
         )
@@ -140,7 +140,7 @@ class Groups:
             gram.squares,
             out.size,
             *(self.offsets, self.spans, self.experts, self.rows),
-            *(_stored(a), a.shape[-1], _stored(b), b.shape[-1], *_tokens_and_choices(a, b), out),
+            *(as_stored(a), a.shape[-1], as_stored(b), b.shape[-1], *tokens_and_choices(a, b), out),
             PRECISION=self.precision,
             **tiling.gram(self.dtype),
         )
@@ -166,9 +166,9 @@ class Groups:
             kernel,
             min(resident, self.most_tiles * cdiv(width, tiles.n)),
             self.table,
-            (*((_stored(x), w.stacked, w.stacked.strides, x.shape[-1]) for x, w in terms),),
+            (*((as_stored(x), w.stacked, w.stacked.strides, x.shape[-1]) for x, w in terms),),
             (*((w.sharers, w.stacked.shape[0]) for _, w in terms),),
-            *(self.experts, *_tokens_and_choices(*(x for x, _ in terms)), width, *args),
+            *(self.experts, *tokens_and_choices(*(x for x, _ in terms)), width, *args),
             PRECISION=self.precision,
             **tiles.options(),
             **constants,
@@ -181,11 +181,11 @@ def for_triton(f: Activation, order: int) -> tuple[tuple[float, ...], dict[str, 
     return f.constants or (0.0,), {**form, "ALTERNATES": f.alternates}
 
 
-def _stored(rows: Rows) -> tuple[Buffer, ...]:
+def as_stored(rows: Rows) -> tuple[Buffer, ...]:
     """The rows; or tokens and the rows' sources. Triton 3.6 takes no ``None`` within a tuple."""
     return (rows.tokens, rows.sources) if isinstance(rows, Dispatched) else (rows,)
 
 
-def _tokens_and_choices(*sides: Rows) -> tuple[int, int]:
+def tokens_and_choices(*sides: Rows) -> tuple[int, int]:
     gathered = ((x.tokens.shape[-2], x.choices) for x in sides if isinstance(x, Dispatched))
     return next(gathered, (0, 1))

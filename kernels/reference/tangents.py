@@ -42,9 +42,7 @@ class Curvature(NamedTuple):
 
 
 class Rows(Protocol):
-    """Some rows of a plan."""
-
-    pre: Tensor
+    """Some rows of a plan, such as ``composed.AllRows``. ``Tangent.pre`` has just those."""
 
     def of_tokens(self, x: Tensor) -> Tensor: ...
     def of_choices(self, weights: Tensor) -> Tensor: ...  # One column.
@@ -105,7 +103,7 @@ def _scales(rows: Rows, t: Tangent) -> tuple[Tensor, Tensor]:
 def _units(rows: Rows, t: Tangent, order: int) -> list[tuple[Tensor, Tensor | None]]:
     """The hidden units and, to the second order, their slopes; each with its tangent."""
     a, f = t.of, parse(t.of.activation)
-    found, count = f.at(rows.pre, order), 1 + (order - 1) * f.parts
+    found, count = f.at(t.pre, order), 1 + (order - 1) * f.parts
     terms = [(rows.of_tokens(x), up) for x, up in present((t.t_x, a.up), (a.x, t.t_up))]
     if (t_pre := _times(rows, terms)) is None:
         return [(x, None) for x in found[:count]]
@@ -135,7 +133,7 @@ def _times(rows: Rows, terms: Pairs) -> Any:
 
 class _InRun:
     def __init__(self, run: experts.Run, t: Tangent, assignments: Tensor) -> None:
-        self.run, self.pre = run, t.pre.flatten(0, -2)[run.rows]
+        self.run, self.t = run, t._replace(pre=t.pre.flatten(0, -2)[run.rows])
         self.assignments = assignments[run.rows]
         self.tokens = self.assignments // t.of.weights.shape[-1]
 
@@ -146,7 +144,7 @@ class _InRun:
         return weights.flatten()[self.assignments, None]
 
     def of_experts(self, bias: Tensor) -> Tensor:
-        return self.times(bias.new_ones(len(self.pre), 1), bias[..., None])
+        return self.times(bias.new_ones(len(self.tokens), 1), bias[..., None])
 
     def times(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self.run.matmul(rows, experts.matrices(weight.mT))
@@ -161,7 +159,7 @@ def tangent(t: Tangent) -> Tensor:
     x = t.of.x
     t_y = x.new_zeros((*x.shape[:-1], t.of.down.shape[-2]), dtype=wide(x.dtype))
     for rows in _in_runs(t):
-        experts.add_rows(t_y, rows.tokens, output_rows(rows, t))
+        experts.add_rows(t_y, rows.tokens, output_rows(rows, rows.t))
     return cast(t_y, x.dtype)
 
 
@@ -174,7 +172,7 @@ def curvature(c: Curvature) -> list[Tensor]:
     ]
     wanted = [i for i, need in enumerate(c.needs) if need]
     for rows in _in_runs(c.along):
-        found = gradient_rows(rows, c)
+        found = gradient_rows(rows, c._replace(along=rows.t))
         for i, total in zip(wanted, totals, strict=True):
             if i == 0:
                 experts.add_rows(total, rows.tokens, found[i]())

@@ -64,6 +64,7 @@ class MoEConfig:
             Their numbers follow the real ones'.
         budget: Rows for the average token, for a router that lists more experts than it chooses.
             If there are more choices than that, all tokens' last ones are dropped first.
+        precision: ``"fp8"`` rounds both operands of the routed experts' six products to 8 bits.
     """
 
     dim: int
@@ -81,6 +82,7 @@ class MoEConfig:
     expert_fn: Callable[[Any, Tensor, Tensor], Tensor] | None = None
     null_experts: int = 0
     budget: float | None = None
+    precision: str | None = None
 
     __repr__ = as_call
 
@@ -103,6 +105,10 @@ class MoEConfig:
             raise check.fail(f"router is {self.router!r}; pass a router, such as TopK(2)")
         if (check_experts := traits_of(self.router).check) is not None:
             check_experts(self.gate_outputs)
+        if self.precision is not None:
+            check.one_of("precision", self.precision, ("fp8",))
+            if self.expert_fn or self.weighting != "after" or traits_of(self.router).slots:
+                raise check.fail('fp8 takes neither expert_fn, nor Soft, nor weighting="before"')
         if traits_of(self.router).slots:
             if self.capacity is not None or self.weighting != "after":
                 raise check.fail("Soft takes neither a capacity nor a weighting; leave them out")

@@ -19,10 +19,12 @@ from puremoe.pure.layer.config import MoEConfig, Params, expert_shapes, shared_s
 from puremoe.pure.layer.parallel import Parallel, names
 from puremoe.pure.layer.route import needs_rows, plan_for
 from puremoe.pure.layer.stand_ins import check_stand_in
-from puremoe.pure.ops.affine import affine
+from puremoe.pure.ops.bilinear import affine
 from puremoe.pure.ops.experts import experts_p
+from puremoe.pure.ops.fp8 import fp8_experts_p
 from puremoe.pure.ops.linear import linear
 from puremoe.pure.ops.permute import combine_p, gather_p
+from puremoe.pure.ops.stand_ins import experts_with_stand_ins
 from puremoe.pure.routers.capacity import within_budget, within_capacity
 from puremoe.pure.routers.dispatch import Plan, as_matrix, with_axes
 from puremoe.pure.routers.routing import Routing, assignments, masked
@@ -114,33 +116,52 @@ def local_sum(params: Any, x: Tensor, plan: Plan, weights: Tensor, config: MoECo
     if config.weighting == "before":
         rows = on_rows(params, gather_p(x, weights, targets, sources), offsets, config)
         return combine_p(rows, None, targets, sources)
-    if not is_fusable(config, params):
+    if config.expert_fn is not None:
         rows = on_rows(params, gather_p(x, None, targets, sources), offsets, config)
         return combine_p(rows, cast(weights, wide(rows.dtype)), targets, sources)
-    return through_experts(params, x, plan, weights, config.activation, config.parts)
+    return through_experts(
+        params, x, plan, weights, config.activation, config.parts, config.precision
+    )
 
 
 def through_experts(
-    params: Any, x: Tensor, plan: Plan, weights: Tensor, f: str | Function, parts: int
+    params: Any,
+    x: Tensor,
+    plan: Plan,
+    weights: Tensor,
+    f: str | Function,
+    parts: int,
+    precision: str | None = None,
 ) -> Tensor:
     """The same for the usual experts, with ``weights`` in at least float32."""
-    text, refusal = text_of(f, x, parts, params["down"].shape[-1])
+    text, refusal = text_of(f, x, parts, _height(params["up"]) // parts)
     if not text:
         targets, sources, offsets = plan
         rows = gather_p(x, None, targets, sources)
         pre = affine(rows, params["up"], params.get("up_bias"), offsets)
         hidden, text, refusal = activate_and_read(pre, f, refusal)
         hidden = _checked(hidden, pre, parts)
+    if precision and (not text or has_stand_in(params)):
+        cause = f"this activation, because {refusal}" if refusal else "packed or adapted weights"
+        raise _check.fail(f'precision="{precision}" cannot take {cause}')
     if text:
-        return experts_p(Experts(x, weights, *in_order(params), *plan, text))[0]
+        operands = Experts(x, weights, *in_order(params), *plan, text)
+        if has_stand_in(params):
+            return experts_with_stand_ins(operands)
+        return (fp8_experts_p if precision else experts_p)(operands)[0]
     say_unfused(refusal)
     rows = affine(hidden, params["down"], params.get("down_bias"), offsets)
     return combine_p(rows, weights, targets, sources)
 
 
-def is_fusable(config: MoEConfig, params: Any) -> bool:
-    """Whether the experts' primitive covers the layer, given an activation that it can run."""
-    return config.expert_fn is None and config.weighting == "after" and not has_stand_in(params)
+def _height(weight: Any) -> int:
+    return weight.shape[-2] if isinstance(weight, Tensor) else _height(weight[0])
+
+
+def is_plain(config: MoEConfig, params: Any) -> bool:
+    """Whether ``experts_p`` covers the layer, given an activation that it can run."""
+    is_usual = config.expert_fn is config.precision is None and config.weighting == "after"
+    return is_usual and not has_stand_in(params)
 
 
 def in_order(params: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:

@@ -13,7 +13,7 @@ from puremoe.pure.layer.call import Call, begin
 from puremoe.pure.layer.config import MoEConfig, Params
 from puremoe.pure.layer.experts import (
     in_order,
-    is_fusable,
+    is_plain,
     ready_experts,
     shared_experts,
     weighted_sum,
@@ -105,7 +105,7 @@ def _in_a_row(
     """The two halves. Where nothing stands between their primitives, autograd sees one node."""
     config = call.config
     is_direct = is_fused(router) and drops_nothing(config) and call.ranks is None
-    weight = gate_weight(call, gate) if is_direct and is_fusable(config, experts) else None
+    weight = gate_weight(call, gate) if is_direct and is_plain(config, experts) else None
     if weight is not None and (
         activation := text_of(config.activation, tokens, config.parts, config.hidden)[0]
     ):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels import packing
 from puremoe.kernels.precision import FLOATS, cast, wide
+from puremoe.kernels.reference import packing
 from puremoe.pure import keys, tree
 from puremoe.pure.assertion import provided
 from puremoe.pure.checks import Checker

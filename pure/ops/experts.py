@@ -5,50 +5,33 @@ from typing import Any
 
 from torch import Tensor
 
-from puremoe.kernels.activations import parse
 from puremoe.kernels.gram import SQUARES
 from puremoe.kernels.precision import cast, double
+from puremoe.kernels.reference import composed
+from puremoe.kernels.reference.composed import AllRows, Matrix
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.kernels.reference.tangents import Curvature
-from puremoe.pure.ops.affine import affine, ones_for
+from puremoe.pure.ops.bilinear import PRIMITIVES
 from puremoe.pure.ops.fused import LATER, LastUse, Results, SecondOrder, fused, spread
-from puremoe.pure.ops.matmul import matmul_p, outer_p, squares_p
-from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
 from puremoe.pure.ops.tangents import curvature_p, direction, tangent_primitive
 
 WEIGHTS = {"up": 3, "up_bias": 2, "down": 3, "down_bias": 2}
 Tangents = Sequence[Tensor | None]
 
 
-def _unfused(a: Experts) -> Results:
-    pre = affine(gather_p(a.x, None, a.targets, a.sources), a.up, a.up_bias, a.offsets)
-    hidden = cast(parse(a.activation).at(pre)[0], pre.dtype)
-    out = affine(hidden, a.down, a.down_bias, a.offsets)
-    return combine_p(out, a.weights, a.targets, a.sources), pre
+def _matrices(a: Experts) -> tuple[Matrix, Matrix]:
+    rows = AllRows(PRIMITIVES, a)
+    return Matrix(rows, a.up), Matrix(rows, a.down)
 
 
 def _unfused_backward(b: Backward) -> list[Tensor]:
-    a, plan, offsets = b.of, (b.of.targets, b.of.sources), b.of.offsets
-    rows = gather_p(a.x, None, *plan)
-    pre = affine(rows, a.up, a.up_bias, offsets)  # The saved one has no derivatives.
-    activation = parse(a.activation)
-    hidden, *slopes = (cast(x, pre.dtype) for x in activation.at(pre, 1))
-    d_out = gather_p(b.d_y, a.weights, *plan)
-    d_hidden = matmul_p(d_out, a.down.mT, offsets)
-    d_pre = activation.join([d_hidden * slope for slope in slopes])
-
-    def of_matrix(need: int, *factors: Tensor) -> Tensor:
-        return squares_p(*factors) if need == SQUARES else outer_p(*factors, b.keep)
-
-    grads: tuple[Callable[[], Tensor], ...] = (
-        lambda: combine_p(matmul_p(d_pre, a.up.mT, offsets), None, *plan),
-        lambda: row_dot_p(b.d_y, affine(hidden, a.down, a.down_bias, offsets), *plan),
-        lambda: of_matrix(b.needs[2], d_pre, rows, offsets),
-        lambda: outer_p(d_pre, ones_for(rows), offsets, b.keep).squeeze(-1),
-        lambda: of_matrix(b.needs[4], d_out, hidden, offsets),
-        lambda: outer_p(d_out, ones_for(rows), offsets, b.keep).squeeze(-1),
-    )
-    return [grad() for grad, need in zip(grads, b.needs, strict=True) if need]
+    up, down = _matrices(b.of)
+    grads = composed.backward(up, down, b._replace(pre=composed.pre_activations(up)))
+    needs = [need for need in b.needs if need]
+    return [
+        double(grad).square().sum((-2, -1)) if need == SQUARES else grad
+        for grad, need in zip(grads, needs, strict=True)
+    ]
 
 
 def mean_rows(sources: Tensor, up: Tensor) -> dict[str, float]:
@@ -131,7 +114,7 @@ experts_p, experts_backward_p = fused(
     weights=WEIGHTS,
     rows=lambda b: mean_rows(b.of.sources, b.of.up),
     fake=fake,
-    unfused=_unfused,
+    unfused=lambda a: composed.forward(*_matrices(a)),
     save=_save,
     unfused_backward=_unfused_backward,
     second_order=SecondOrder(_jvp, _backward_jvp, _backward_vjp),

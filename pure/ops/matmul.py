@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend, gram
+from puremoe.kernels.bilinear import KERNELS
 from puremoe.kernels.precision import autocast, cast, double
 from puremoe.kernels.reference.matmul import no_squares
 from puremoe.pure import checks
@@ -56,7 +57,7 @@ def _squares_vjp(
 
 matmul_p: Operation = multilinear(
     "grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
-    kernel=lambda rows, *args: backend.load("matmul", rows.device).grouped_matmul(rows, *args),
+    kernel=KERNELS.matmul,
     fake=lambda rows, weight, _: rows.new_empty((*rows.shape[:-1], weight.shape[-2])),
     batch=_batch_matmul,
     transposes=(
@@ -69,7 +70,7 @@ matmul_p: Operation = multilinear(
 # Sums over all but the first ``keep`` batch axes.
 outer_p: Operation = multilinear(
     "grouped_outer(Tensor a, Tensor b, Tensor offsets, int keep) -> Tensor",
-    kernel=lambda a, *args: backend.load("matmul", a.device).grouped_outer(a, *args),
+    kernel=KERNELS.outer,
     fake=_fake_outer,
     batch=_batch_outer,
     transposes=(

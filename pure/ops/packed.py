@@ -1,19 +1,34 @@
 """The grouped product with any kind of weight. A packed one is unpacked only within a kernel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from puremoe.kernels import backend, packing
+from puremoe.kernels import stand_ins
+from puremoe.kernels.bilinear import KERNELS
 from puremoe.kernels.precision import cast
+from puremoe.kernels.reference import packing
 from puremoe.pure.ops.matmul import matmul_p
 from puremoe.pure.primitive import Operation, batch_in_front, fold_batch, multilinear, primitive
 from puremoe.pure.weights import Adapted, Weight, format_of
 
 
-def product(rows: Tensor, weight: Weight, offsets: Tensor) -> Tensor:
+class Codes(NamedTuple):
+    """A packed weight that can be transposed."""
+
+    codes: Tensor
+    scales: Tensor
+    format: str
+    transposed: bool = False
+
+    @property
+    def mT(self) -> "Codes":
+        return self._replace(transposed=not self.transposed)
+
+
+def product(rows: Tensor, weight: Weight | Codes, offsets: Tensor) -> Tensor:
     """Each row through its expert's matrix."""
     if isinstance(weight, Tensor):
         return matmul_p(rows, weight, offsets)
@@ -22,15 +37,16 @@ def product(rows: Tensor, weight: Weight, offsets: Tensor) -> Tensor:
         base = cast(base.detach(), rows.dtype) if isinstance(base, Tensor) else base
         low = matmul_p(rows, cast(a, rows.dtype), offsets)
         return product(rows, base, offsets) + matmul_p(low, cast(b, rows.dtype), offsets)
-    return _matmul_p(rows, weight[0], weight.scales.detach(), offsets, format_of(weight), False)
+    if not isinstance(weight, Codes):
+        weight = Codes(weight[0], weight.scales.detach(), format_of(weight))
+    return _matmul_p(rows, *weight[:2], offsets, *weight[2:])
 
 
 def _kernel(
     rows: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor, format: str, transposed: bool
 ) -> Tensor:
-    weight = packing.unpack(codes, scales, format, rows.dtype)
-    kernels = backend.load("matmul", rows.device)
-    return kernels.grouped_matmul(rows, weight.mT if transposed else weight, offsets)
+    weight = stand_ins.unpack(codes, scales, format, rows.dtype)
+    return KERNELS.matmul(rows, weight.mT if transposed else weight, offsets)
 
 
 def _fake(rows: Tensor, codes: Tensor, _: Any, __: Any, format: str, transposed: bool) -> Tensor:
@@ -54,7 +70,7 @@ _matmul_p: Operation = multilinear(
 
 unpack_p: Operation = primitive(
     "unpack(Tensor codes, Tensor scales, str format, ScalarType dtype) -> Tensor",
-    kernel=packing.unpack,
+    kernel=lambda *args: stand_ins.unpack(*args).contiguous(),
     fake=lambda x, _, format, dtype: x.new_empty(packing.unpacked_shape(x, format), dtype=dtype),
     batch=batch_in_front(lambda: unpack_p),
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
+from puremoe.kernels.bilinear import KERNELS
 from puremoe.kernels.precision import wide
 from puremoe.pure.primitive import Operation, batch_in_front, multilinear, primitive
 
@@ -24,7 +25,7 @@ def _fake_combine(rows: Tensor, scale: Tensor | None, targets: Tensor, sources: 
 
 gather_p: Operation = multilinear(
     "dispatch(Tensor x, Tensor? scale, Tensor targets, Tensor sources) -> Tensor",
-    kernel=lambda x, *args: backend.load("permute", x.device).gather(x, *args),
+    kernel=KERNELS.gather,
     fake=_fake_gather,
     batch=batch_in_front(lambda: gather_p),
     transposes=(
@@ -35,7 +36,7 @@ gather_p: Operation = multilinear(
 
 combine_p: Operation = multilinear(
     "combine(Tensor rows, Tensor? scale, Tensor targets, Tensor sources) -> Tensor",
-    kernel=lambda rows, *args: backend.load("permute", rows.device).combine(rows, *args),
+    kernel=KERNELS.combine,
     fake=_fake_combine,
     batch=batch_in_front(lambda: combine_p),
     transposes=(
@@ -46,7 +47,7 @@ combine_p: Operation = multilinear(
 
 row_dot_p: Operation = multilinear(
     "row_dot(Tensor x, Tensor rows, Tensor targets, Tensor sources) -> Tensor",
-    kernel=lambda x, *args: backend.load("permute", x.device).row_dot(x, *args),
+    kernel=KERNELS.row_dot,
     fake=lambda x, rows, targets, sources: x.new_empty(targets.shape, dtype=wide(x.dtype)),
     batch=batch_in_front(lambda: row_dot_p),
     transposes=(

@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
-from puremoe.kernels.precision import cast
+from puremoe.kernels.reference.composed import AllRows, Matrix, pre_activations
 from puremoe.kernels.reference.experts import Backward, Experts
 from puremoe.kernels.reference.tangents import Curvature, Tangent, gradient_rows, output_rows
 from puremoe.pure import internals
-from puremoe.pure.ops.affine import affine, ones_for
+from puremoe.pure.ops.bilinear import PRIMITIVES
 from puremoe.pure.ops.fused import spread, vjp_through
-from puremoe.pure.ops.matmul import matmul_p, outer_p
 from puremoe.pure.ops.operands import flat, packer, signature
-from puremoe.pure.ops.permute import combine_p, gather_p, row_dot_p
 from puremoe.pure.primitive import Operation, fold_batch, primitive
 
 _FIRST = len(Experts._fields)  # The place of the first tangent.
@@ -37,45 +35,28 @@ def direction(a: Experts, tangents: Sequence[Any], pre: Tensor) -> Tangent:
     return Tangent._make((a, t_x, t_weights, t_up, t_up_bias, *others, pre))
 
 
-class _AllRows:
-    def __init__(self, a: Experts) -> None:
-        self.plan, self.offsets = (a.targets, a.sources), a.offsets
-        # The saved ones have no derivatives.
-        self.pre = affine(self.of_tokens(a.x), a.up, a.up_bias, a.offsets)
-
-    def of_tokens(self, x: Tensor) -> Tensor:
-        return gather_p(x, None, *self.plan)
-
-    def of_choices(self, weights: Tensor) -> Tensor:
-        return gather_p(ones_for(weights), weights, *self.plan)
-
-    def of_experts(self, bias: Tensor) -> Tensor:
-        return self.times(ones_for(self.pre), bias[..., None])
-
-    def times(self, rows: Tensor, weight: Tensor) -> Tensor:
-        return matmul_p(rows, weight, self.offsets)
+def _differentiable(t: Tangent) -> tuple[AllRows, Tangent]:
+    rows = AllRows(PRIMITIVES, t.of)
+    return rows, t._replace(pre=pre_activations(Matrix(rows, t.of.up)))
 
 
 def _unfused_tangent(*args: Any) -> Tensor:
-    t = _pack(args)
-    rows = _AllRows(t.of)
-    return cast(combine_p(output_rows(rows, t), None, *rows.plan), t.of.x.dtype)
+    rows, t = _differentiable(_pack(args))
+    return rows.to_tokens(output_rows(rows, t))
 
 
 def _unfused_curvature(*args: Any) -> list[Tensor]:
     c = _pack_curvature(args)
-    a, rows = c.along.of, _AllRows(c.along.of)
+    rows, along = _differentiable(c.along)
 
     def total(i: int, found: Any) -> Tensor:
-        if i == 0:
-            return cast(combine_p(found, None, *rows.plan), a.x.dtype)
-        if i == 1:
-            return row_dot_p(ones_for(a.weights), found, *rows.plan)
-        pairs = [[cast(x, a.x.dtype) for x in pair] for pair in found]
-        summed = reduce(add, [outer_p(*pair, a.offsets, c.keep) for pair in pairs])
+        if i < 2:
+            return rows.to_choices(found) if i else rows.to_tokens(found)
+        summed = reduce(add, [rows.outer(*pair, c.keep) for pair in found])
         return summed.squeeze(-1) if i % 2 else summed
 
-    return [total(i, f()) for i, f in enumerate(gradient_rows(rows, c)) if c.needs[i]]
+    found = gradient_rows(rows, c._replace(along=along))
+    return [total(i, f()) for i, f in enumerate(found) if c.needs[i]]
 
 
 def _fake_curvature(*args: Any) -> list[Tensor]:

@@ -41,6 +41,7 @@ class Model:
     remat: bool = False
     moe: Callable[..., tuple[Tensor, pm.Routing]] = pm.moe
     layout: Layout | None = None  # That of the running mesh, if there is one.
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.heads):
@@ -50,7 +51,7 @@ class Model:
     def config(self, training: bool) -> pm.MoEConfig:
         named = "top-k" if self.router == "noisy" and not training else self.router
         router = ROUTERS[named](self.top_k) if isinstance(named, str) else named
-        return pm.MoEConfig(self.dim, self.hidden, self.experts, router)
+        return pm.MoEConfig(self.dim, self.hidden, self.experts, router, precision=self.precision)
 
     @property
     def ranks(self) -> Layout:

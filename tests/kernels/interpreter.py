@@ -8,7 +8,7 @@ import torch
 from triton.runtime import interpreter
 
 from puremoe.kernels import backend
-from puremoe.kernels.gpu import experts, matmul, tangents, tiling
+from puremoe.kernels.gpu import adapters, experts, matmul, tangents, tiling
 from puremoe.kernels.gpu.tiles import activations
 from puremoe.kernels.reference import permute
 from puremoe.kernels.runtime import runner
@@ -25,7 +25,10 @@ def install(monkeypatch):
     monkeypatch.setattr(tiling, "copies_rows", lambda width: width > 32)
     for name in "expm1", "log1p", "tanh", "pow":  # The interpreter has no libdevice.
         monkeypatch.setattr(activations.libdevice, name, partial(in_numpy, name))
-    gpu, load = {"matmul": matmul, "experts": experts, "tangents": tangents}, backend.load
+    gpu, load = (
+        {"matmul": matmul, "experts": experts, "tangents": tangents, "adapters": adapters},
+        backend.load,
+    )
     monkeypatch.setattr(backend, "load", lambda job, *a, **k: gpu.get(job) or load(job, *a, **k))
 
 

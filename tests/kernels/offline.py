@@ -8,9 +8,25 @@ import sys
 
 import torch
 
-from puremoe.kernels.gpu import experts, matmul, means, muon, permute, route, sketch, sort, tangents
+from puremoe.kernels.gpu import (
+    adapters,
+    experts,
+    fp8,
+    matmul,
+    means,
+    muon,
+    packing,
+    permute,
+    route,
+    sketch,
+    sort,
+    tangents,
+)
 from puremoe.kernels.gram import SQUARES
+from puremoe.kernels.reference.adapters import Adapters
+from puremoe.kernels.reference.adapters import Backward as AdaptersBackward
 from puremoe.kernels.reference.experts import Backward, Experts
+from puremoe.kernels.reference.fp8 import Backward as Fp8Backward
 from puremoe.kernels.reference.means import Backward as MeansBackward
 from puremoe.kernels.reference.means import Means
 from puremoe.kernels.reference.route import Backward as RouteBackward
@@ -72,6 +88,18 @@ def second_order(b):
     tangents.curvature(Curvature(along, b.d_y, b.d_y, 0, [x is not None for x in a[:6]]))
 
 
+def in_fewer_bits(b):
+    a, needs = b.of, [x is not None for x in b.of[:6]]
+    factors = a.up[:, :8], a.up[..., :8], a.down[:, :8], a.down[..., :8]
+    *_, low = adapters.forward(adapted := Adapters(a, *factors, None, None, "", ""))
+    adapters.backward(AdaptersBackward(adapted, b.d_y, low, b.pre, 0, [*needs, *[True] * 4]))
+    if fp8.fits(a):
+        fp8.backward(Fp8Backward(a, b.d_y, *fp8.forward(a)[2:], b.pre, 0, needs))
+    codes = torch.empty(1, 32, dtype=torch.uint8)
+    for format, dtype in ("fp8", torch.float32), ("mxfp4", torch.uint8), ("int4", a.x.dtype):
+        packing.unpack(codes, codes[:, :1].to(dtype), format, a.x.dtype)
+
+
 def permutations(dtype, width):
     x, indices = torch.empty(4, width, dtype=dtype), torch.zeros(4, 1, dtype=torch.int32)
     sketch.compare(x, sketch.sketch(x), 0.1)
@@ -107,6 +135,7 @@ if __name__ == "__main__":
     neighbours = layer(torch.float16, 16, 7, 5, lambda x: x[:, ::2] * x[:, 1::2], biased=True)
     text = text_of(every_operation, neighbours.pre, 2, 5)[0]
     second_order(neighbours._replace(of=neighbours.of._replace(activation=text)))
+    in_fewer_bits(layer(torch.bfloat16, 4096, 256, 256))
     if capability == (9, 0):
         second_order(layer(torch.bfloat16, 4096, 256, 256, every_operation))
     experts.backward(layer(torch.float64, 16, 32, 32, "reglu"))

@@ -1,7 +1,7 @@
 """Launch every GPU kernel on awkward sizes, for `make sanitize`."""
 
 import torch
-from torch.func import grad, vmap
+from torch.func import grad, jvp, vmap
 
 import puremoe as pm
 from puremoe.kernels.runtime import runner
@@ -29,6 +29,8 @@ def layer(tokens, dim, hidden, dtype, **options):
     vmap(grad(lambda *args: loss(*args, partly_dropped), (0, 1)), (None, 0))(params, x)
     grad(lambda x: pm.remat(torch.sin)(x).sum())(x)
     grad(lambda x: pm.remat(lambda x: x.flatten()[1:])(x).sum())(x)
+    jvp(grad(loss, (0, 1)), (params, x), (params, x))
+    pm.per_example_grad_norms(loss, params, x)
     optimizer = pm.adamw(1e-3, max_grad_norm=1.0)
     optimizer.step(params, grads, optimizer.init(params))
     optimizer = pm.adamw(1e-3, state_dtype=dtype)
@@ -44,7 +46,26 @@ def muon(*shapes):
     optimizer.step(params, [p.sin() for p in params], optimizer.init(params), donate=True)
 
 
+def stand_ins(tokens, dim, hidden, dtype, format):
+    config = pm.MoEConfig(dim, hidden, 5, pm.TopK(2))
+    params = pm.init_moe(pm.key(0), config, dtype=dtype, device="cuda")
+    for name, weight in params["experts"].items():
+        params["experts"][name] = pm.lora(pm.key(0), pm.quantize(weight, format), 5, dtype=dtype)
+    x = torch.randn(tokens, dim, dtype=dtype, device="cuda")
+    pm.value_and_grad(lambda *args: pm.moe(*args, config)[0].sum(), argnums=(0, 1))(params, x)
+
+
+class Alternating(pm.Gated):
+    def __call__(self, pre):
+        return self.f(pre[:, 0::2], pre[:, 1::2])
+
+
 if __name__ == "__main__":
+    layer(333, 272, 144, torch.bfloat16, precision="fp8", capacity=150, expert_bias=True)
+    layer(9, 2320, 16, torch.bfloat16, precision="fp8")
+    layer(201, 72, 136, torch.bfloat16, activation=Alternating(torch.mul))
+    stand_ins(333, 288, 96, torch.bfloat16, "mxfp4")
+    stand_ins(37, 40, 24, torch.float32, "fp8")
     layer(601, 272, 272, torch.bfloat16)
     layer(333, 272, 1104, torch.bfloat16, capacity=150, expert_bias=True)
     layer(5, 1096, 264, torch.bfloat16, expert_bias=True)

@@ -42,6 +42,32 @@ template <class Epilogue, bool Transposed, bool Dealt> struct Drain {
     fetch();
   }
 
+  // Once the last tile is gone, its place can keep a part of this one's sums, in bfloat16.
+  __device__ void park(const Sums& sums) {
+    const auto pair = [&](int i) {
+      u32 both;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(sums.at[i + 1]), "f"(sums.at[i]));
+      return both;
+    };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      parked(i) = {pair(8 * i), pair(8 * i + 2), pair(8 * i + 4), pair(8 * i + 6)};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) held[i] = pair(64 + 2 * i);
+  }
+
+  __device__ void add_parked(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint4 four = parked(i);
+      const u32 pairs[] = {four.x, four.y, four.z, four.w};
+      for (int j = 0; j < 8; ++j) sums.at[8 * i + j] += bfloat16::from_pair(pairs[j / 2], j % 2);
+    }
+#pragma unroll
+    for (int i = 0; i < 64; ++i) sums.at[64 + i] += bfloat16::from_pair(held[i / 2], i % 2);
+  }
+
   // Spreads the pieces over the next `steps` calls of step. A piece can outlast a step, so the two
   // warpgroups take turns where there is room.
   __device__ void pace(int steps, int side) {
@@ -76,6 +102,11 @@ template <class Epilogue, bool Transposed, bool Dealt> struct Drain {
  private:
   __device__ static u32 lane() { return threadIdx.x % 32; }
   __device__ static u32 first_row() { return threadIdx.x % 128 / 32 * 16; }
+
+  // Within this warp's rows of the boxes.
+  __device__ uint4& parked(int i) const {
+    return ((uint4*)(boxes + i / 4 * BOX_BYTES + first_row() * 128))[i % 4 * 32 + lane()];
+  }
 
   __device__ Spot spot(u32 piece) const { return spot(piece % 4, piece / 4, lane() % 8); }
   // For a warp's `four`th four rows.

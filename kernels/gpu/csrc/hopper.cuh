@@ -3,6 +3,11 @@
 #pragma once
 #include "common.cuh"
 
+#ifndef FP8  // Then each 16-bit value of an operand is two codes.
+#define FP8 0
+#define BY_COLUMN 0
+#endif
+
 // A box is 64 rows of 64 16-bit values. Each row's eight 16-byte packs are shuffled by the row's
 // number, so that neither a row nor a column of packs meets a bank twice.
 constexpr int BOX = 64, BOX_BYTES = BOX * BOX * 2;
@@ -143,6 +148,13 @@ struct Sums {
     return low | u64(1024 / 16) << 32 | u64(1) << 62;
   }
 
+#if FP8  // No operand of these may be deep.
+#define PUREMOE_SHAPE "m64n256k32.f32.e4m3.e4m3"
+#define PUREMOE_ORDER ""
+#else
+#define PUREMOE_SHAPE "m64n256k16.f32." PTX_TYPE "." PTX_TYPE
+#define PUREMOE_ORDER ", %131, %132"
+#endif
 #define PUREMOE_4(i) "+f"(at[i]), "+f"(at[i + 1]), "+f"(at[i + 2]), "+f"(at[i + 3])
 #define PUREMOE_16(i) PUREMOE_4(i), PUREMOE_4(i + 4), PUREMOE_4(i + 8), PUREMOE_4(i + 12)
 #define PUREMOE_64(i) PUREMOE_16(i), PUREMOE_16(i + 16), PUREMOE_16(i + 32), PUREMOE_16(i + 48)
@@ -151,10 +163,10 @@ struct Sums {
   template <bool DeepA, bool DeepB> __device__ void add_16(u64 a, u64 b, bool keep) {
     asm volatile(
         "{ .reg .pred keep; setp.ne.b32 keep, %130, 0;\n"
-        "wgmma.mma_async.sync.aligned.m64n256k16.f32." PTX_TYPE "." PTX_TYPE " {"
+        "wgmma.mma_async.sync.aligned." PUREMOE_SHAPE " {"
         PUREMOE_TEN() PUREMOE_TEN(1) PUREMOE_TEN(2) PUREMOE_TEN(3) PUREMOE_TEN(4) PUREMOE_TEN(5)
         PUREMOE_TEN(6) PUREMOE_TEN(7) PUREMOE_TEN(8) PUREMOE_TEN(9) PUREMOE_TEN(10) PUREMOE_TEN(11)
-        "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, keep, 1, 1, %131, %132; }"
+        "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, keep, 1, 1" PUREMOE_ORDER "; }"
         : PUREMOE_64(0), PUREMOE_64(64)
         : "l"(a), "l"(b), "r"(int(keep)), "n"(int(DeepA)), "n"(int(DeepB)));
   }

@@ -8,10 +8,12 @@
 //   GATHER   The left operand's rows are picked out of the tokens.
 //   FLIPPED  The weight is stored transposed: the one that is read, or for OUTER the result.
 //   TERMS    One product, or the sum of two.
+//   FP8      The operands are codes, with scales.cuh.
 //   EPILOGUE From epilogues.cuh.
 #include "drain.cuh"
+#include "scales.cuh"
 #include "schedule.cuh"
-#if !OUTER && !FLIPPED && TERMS == 1
+#if !OUTER && !FLIPPED && TERMS == 1 && !FP8
 #include "thin.cuh"  // In the same module, so that a new token count compiles nothing.
 #endif
 
@@ -23,6 +25,11 @@ constexpr int STAGES = 4;
 constexpr int SLOTS = 8;
 // A tile is claimed this many steps before it is needed: a pair that is busy should not hoard.
 constexpr int NOTICE = 3;
+// In fp8 the tensor cores keep about 14 bits of a sum and cut off the rest, so a long one would stop
+// growing. After at most this many steps it is set aside, and starts again from zero.
+#ifndef LONGEST_RUN
+#define LONGEST_RUN 16
+#endif
 
 struct Shared {
   struct {
@@ -76,6 +83,11 @@ __device__ int4 rows_until(int end, int row, int column) {
   return {column, LENGTH - (end - row), end, LENGTH};
 }
 
+// A corner in a weight gradient's operand, `k` values along its sum.
+__device__ int4 along_group(const Tile& tile, int k, int column) {
+  return FP8 ? int4{0, column, tile.start + k / STEP, 0} : rows_until(tile.end, tile.start + k, column);
+}
+
 __device__ void claim_tiles(Shared& shared, const Problem& problem) {
   const int lane = threadIdx.x % 32;
   u32 count = 0;
@@ -111,15 +123,14 @@ __device__ void load_boxes(Shared& shared, const Problem& problem, const Term* t
     full.arrive_expecting(pair_rank(), (4 + sides) * BOX_BYTES);
     for (int side = 0; side < 2 && side < sides; ++side) {
       const int first = first_row(tile, side);
-      const int4 at =
-          OUTER ? rows_until(tile.end, tile.start + k, first) : rows_until(tile.end, first, k);
+      const int4 at = OUTER ? along_group(tile, k, first) : rows_until(tile.end, first, k);
       term.left.load(shared_address(stage.left[side]), at, full);
     }
     for (int i = 0; i < 2; ++i) {
       // With two parts, boxes of gate and up alternate.
       const int box = 2 * pair_rank() + i, part = box % Epilogue::PARTS;
       const int n = tile.n + box / Epilogue::PARTS * BOX + part * int(problem.width);
-      const int4 at = OUTER     ? rows_until(tile.end, tile.start + k, n)
+      const int4 at = OUTER     ? along_group(tile, k, n)
                       : FLIPPED ? int4{n, k, expert, stack}
                                 : int4{k, n, expert, stack};
       term.right.load_for_pair(shared_address(stage.right[box]), at, full);
@@ -205,8 +216,8 @@ __device__ Patch patch_of(const Problem& problem, const Tile& tile, int side) {
   return {top + (FLIPPED ? tile.n : first), top + height, FLIPPED ? first : tile.n, tile.group};
 }
 
-__device__ void multiply(Shared& shared, const Problem& problem, const Epilogue& epilogue,
-                         int side) {
+__device__ void multiply(Shared& shared, const Problem& problem, const Scales& scales,
+                         const Epilogue& epilogue, int side) {
   constexpr bool TRANSPOSES = OUTER && FLIPPED;
   const u32 width = TRANSPOSES ? problem.depth : problem.width;
   Drain<Epilogue, TRANSPOSES, GATHER && !OUTER> drain{epilogue, width / 8, shared.results[side]};
@@ -215,9 +226,24 @@ __device__ void multiply(Shared& shared, const Problem& problem, const Epilogue&
   const auto release = [&](u32 turn) {
     if (threadIdx.x % 32 < 2) shared.empty[turn % STAGES].arrive(threadIdx.x % 32);
   };
+  const auto add_up = [&](int steps, bool from_zero) {
+    drain.pace(steps, side);
+    for (int step = 0; step < steps; ++step, ++turn) {
+      auto& stage = shared.stages[turn % STAGES];
+      shared.full[turn % STAGES].wait(turn / STAGES);
+      if (GATHER) show_copies_to_tensor_cores();
+      sums.add<OUTER && !FP8, (OUTER && !FP8) || FLIPPED>(
+          shared_address(stage.left[side]), shared_address(stage.right), from_zero && step == 0);
+      sums.wait<1>();
+      if (step > 0) release(turn - 1);
+      drain.step();
+    }
+    sums.wait<0>();
+    release(turn - 1);
+  };
   shared.for_each_tile([&](const Tile& tile) {
-    drain.pace(tile.steps, side);
     if (!has_rows(problem, tile, side)) {
+      drain.pace(tile.steps, side);
       for (int step = 0; step < tile.steps; ++step, ++turn) {
         shared.full[turn % STAGES].wait(turn / STAGES);
         __syncwarp();
@@ -226,18 +252,18 @@ __device__ void multiply(Shared& shared, const Problem& problem, const Epilogue&
       }
       return;
     }
-    for (int step = 0; step < tile.steps; ++step, ++turn) {
-      auto& stage = shared.stages[turn % STAGES];
-      shared.full[turn % STAGES].wait(turn / STAGES);
-      if (GATHER) show_copies_to_tensor_cores();
-      sums.add<OUTER, OUTER || FLIPPED>(shared_address(stage.left[side]),
-                                        shared_address(stage.right), tile.opens && step == 0);
-      sums.wait<1>();
-      if (step > 0) release(turn - 1);
-      drain.step();
+    if constexpr (FP8) {
+      const Descaling<Epilogue::PARTS, GATHER> descaling(scales, problem, tile, first_row(tile, side));
+      const int run = cdiv(tile.steps, cdiv(tile.steps, LONGEST_RUN));
+      for (int first = 0; first < tile.steps; first += run) {
+        add_up(min(run, tile.steps - first), true);
+        if (first > 0 || !tile.opens) drain.add_parked(sums);
+        if (first + run < tile.steps || !tile.closes) drain.park(sums);
+      }
+      if (tile.closes) descaling.apply(sums, tile.n, problem.width);
+    } else {
+      add_up(tile.steps, tile.opens);
     }
-    sums.wait<0>();
-    release(turn - 1);
     if (!OUTER || tile.closes) drain.take(sums, patch_of(problem, tile, side));
   });
   drain.pace(1, side);
@@ -251,7 +277,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
             const __grid_constant__ TensorMap left_2, const __grid_constant__ TensorMap right_2,
             const Tokens tokens_2,
 #endif
-            const __grid_constant__ Problem problem, const __grid_constant__ Epilogue epilogue) {
+            const __grid_constant__ Scales scales, const __grid_constant__ Problem problem,
+            const __grid_constant__ Epilogue epilogue) {
 #if TERMS == 2
   const Term terms[] = {{left, right, tokens}, {left_2, right_2, tokens_2}};
 #else
@@ -279,7 +306,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     sync_pair();  // A block's barriers must outlive the other's arrivals.
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    multiply(shared, problem, epilogue, warp / 4 - 1);
+    multiply(shared, problem, scales, epilogue, warp / 4 - 1);
     sync_pair();
   }
 }

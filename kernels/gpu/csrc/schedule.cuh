@@ -1,6 +1,6 @@
 // Cutting a grouped product into tiles of 256 x 256, on the device, since only it knows the groups.
 #pragma once
-#include "common.cuh"
+#include "hopper.cuh"
 
 constexpr int TILE = 256, STEP = 64;
 
@@ -87,8 +87,10 @@ struct WeightTiles {
     const int2 at = in_bands(index % (down * across), down, across);
     for (int i = 0; i < sharers; ++i) {
       const int2 span = problem.span(stack * sharers + i, expert);
-      const int steps = TERMS * max(1, cdiv(span.y - span.x, STEP));  // No rows: a step of zeros.
-      publish(Tile{span.x, span.y, stack * experts + expert, stack, at.x * TILE, at.y * TILE, steps,
+      // No rows: a step of zeros. In fp8 a step is a chunk, as tiles/fp8.py lays them out.
+      const int steps = TERMS * max(1, cdiv(span.y - span.x, FP8 ? 2 * STEP : STEP));
+      const int start = FP8 ? span.x / (2 * STEP) + (stack * sharers + i) * experts + expert : span.x;
+      publish(Tile{start, span.y, stack * experts + expert, stack, at.x * TILE, at.y * TILE, steps,
                    i == 0, i == sharers - 1});
     }
     return true;

@@ -15,7 +15,7 @@ from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Params
 from puremoe.pure.layer.experts import has_stand_in, through_experts
 from puremoe.pure.layer.stand_ins import check_stand_in
-from puremoe.pure.ops.affine import affine
+from puremoe.pure.ops.bilinear import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
 from puremoe.pure.weights import Packed
@@ -40,7 +40,7 @@ def run_experts(
     # Under expert parallelism, an id past the last marks a choice that another rank serves.
     chosen = cast(top_k_index, torch.int64)
     plan = Plan(*sort_p(chosen, chosen < count, count, chosen.numel()))
-    if is_packed or _has_norm(module) or _is_watched(module):
+    if _has_norm(module) or _is_watched(module):
         y = _unfused_experts(module, params, x, plan, weights, chosen)
     else:
         activation = _name_of_activation(module) or partial(_activate, module)

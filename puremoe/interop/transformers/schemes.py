@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.kernels import packing
+from puremoe.kernels.reference import packing
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.stand_ins import scales_by_row
 from puremoe.pure.weights import PACKED, Packed, format_of

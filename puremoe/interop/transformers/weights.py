@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from puremoe.interop.transformers.stores import Store
-from puremoe.kernels import packing
+from puremoe.kernels.reference import packing
 from puremoe.pure.checks import Checker
 from puremoe.pure.layer.stand_ins import dequantize
 from puremoe.pure.weights import Packed, format_of

@@ -4,7 +4,7 @@ Codes are bytes. Those of the 4-bit formats hold two values, the first in the lo
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def pack(weight: Tensor, scales: Tensor, format: str) -> Tensor:
     return out
 
 
-def unpacked_shape(codes: Tensor, format: str) -> tuple[int, ...]:
+def unpacked_shape(codes: Any, format: str) -> tuple[int, ...]:
     return *codes.shape[:-1], codes.shape[-1] * FORMATS[format].values_per_byte
 
 
