@@ -36,7 +36,7 @@ def cases(problem: Problem, sequences: int, length: int) -> dict[str, tuple[Step
         return pm.moe(params, x, problem.config)[0]
 
     def loss(params: Any, x: Tensor, dy: Tensor, config: pm.MoEConfig = problem.config) -> Tensor:
-        return pm.moe(params, x, config)[0].flatten() @ dy.flatten()
+        return (pm.moe(params, x, config)[0] * dy).sum()
 
     gradient, own = pm.value_and_grad(loss), replace(problem.config, activation=pm.Gated(clamped))
     both_ways = partial(pm.value_and_grad(loss, argnums=(0, 1)), params, x, dy)

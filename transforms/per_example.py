@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puremoe.kernels import backend
 from puremoe.kernels.precision import cast, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import internals, tracking, tree
@@ -112,9 +113,10 @@ def clipped_grad_sum(
 def _zeroed_unless(keeps: Tensor, g: Tensor) -> Tensor:
     """In place where nothing is watching, since ``g`` may be most of the peak."""
     is_plain = not torch.compiler.is_compiling() and internals.is_ordinary([g, keeps])
-    if is_plain and g.is_contiguous() and not g.requires_grad:
-        return g.masked_fill_(~keeps, 0)
-    return g.where(keeps, g.new_zeros(()))
+    if not (is_plain and g.is_contiguous()) or g.requires_grad:
+        return g.where(keeps, g.new_zeros(()))
+    backend.load("clearing", g.device).clear_unless(keeps, g)
+    return g
 
 
 def _is_frozen(x: Any) -> bool:

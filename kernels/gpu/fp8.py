@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import spent
-from puremoe.kernels.gpu import experts, hopper, passes, permute
+from puremoe.kernels.gpu import experts, hopper, passes
 from puremoe.kernels.gpu.passes import Operands, Options, Wanted
 from puremoe.kernels.gpu.products import (
+    Dispatched,
     Pair,
     Rows,
     Term,
     Weight,
     as_stored,
-    tokens_and_choices,
 )
 from puremoe.kernels.gpu.tiles import fp8 as tiles
 from puremoe.kernels.reference.experts import Experts
 from puremoe.kernels.reference.fp8 import Backward
 from puremoe.kernels.runtime import runner
-from puremoe.kernels.runtime.launch import cdiv
+from puremoe.kernels.runtime.launch import Kernel, cdiv
 from puremoe.kernels.runtime.program import Buffer, Map, Program
 from puremoe.kernels.runtime.runner import program
 
-_CHUNK = tiles.CHUNK.value
-_TRANSPOSING = {"N": 128, "num_warps": 8}
+_CHUNK = 128  # As in ``chunks.cu``.
+_TILE = 128  # Of a weight that is transposed.
 
 
 def fits(a: Experts) -> bool:
@@ -122,7 +122,7 @@ class _Fp8Groups(hopper.HopperGroups):
         if x.slot not in self.rounded:
             p, (*rows, width) = self.program, x.shape
             made = _Rounded(p.empty((*rows, width // 2), x.dtype), p.empty(rows, torch.float32))
-            n = min(1 << (width - 1).bit_length(), 8192)
+            n = min(1 << (width - 1).bit_length(), 16384)
             count, m = math.prod(rows), max(1, 4096 // n)
             p.triton(
                 tiles.by_row,
@@ -173,22 +173,26 @@ class _Fp8Groups(hopper.HopperGroups):
         if isinstance(x, Buffer):
             return self.by_row(x)
         codes, scales = self.by_row(x.tokens)
-        gathered = permute.emit_gather(
-            self.program, scales.view(*scales.shape, 1), None, *self.plan[:2]
-        )
+        gathered = self.program.empty(x.sources.shape, scales.dtype)
+        args = scales, self.lookups.token_of_row, gathered.size, gathered
+        self.program.triton(tiles.take, cdiv(gathered.size, 512), *args, M=512)
         return _Rounded(x._replace(tokens=codes), gathered)
 
     def _transposed(self, codes: Rows, factors: Buffer) -> Map:
         groups, width = self.batches * self.experts, 2 * codes.shape[-1]
         count = self.batches * self.rows // _CHUNK + groups
         chunks = self.program.empty((1, count, width, _CHUNK // 2), self.dtype)
-        ways = cdiv(count, 2 * groups)
-        self.program.triton(
-            tiles.transpose_rows,
-            groups * ways * cdiv(width, _TRANSPOSING["N"]),
-            *(as_stored(codes), self.offsets, self.experts, self.rows, *tokens_and_choices(codes)),
-            *(factors, width, ways, chunks),
-            **_TRANSPOSING,
+        ways, is_gathered = cdiv(count, 2 * groups), isinstance(codes, Dispatched)
+        self.program.cuda(
+            Kernel("chunks.cu", "transpose_rows"),
+            *(groups * ways * cdiv(width, 256), 128),
+            (
+                self.offsets,
+                self.lookups.token_of_row if is_gathered else None,
+                self.experts,
+                self.rows,
+            ),
+            *(as_stored(codes)[0], factors, chunks, width // 16, ways),
         )
         return Map(chunks, chunks.shape, chunks.strides)
 
@@ -198,9 +202,10 @@ class _Fp8Groups(hopper.HopperGroups):
         scales = self.weight_scales[weight.stacked.slot]
         self.program.triton(
             tiles.transpose_weights,
-            math.prod(stack) * cdiv(height, _CHUNK) * cdiv(width, _TRANSPOSING["N"]),
+            math.prod(stack) * cdiv(height, _TILE) * cdiv(width, _TILE),
             *(weight.stacked, scales, self.experts, weight.sharers, height, width, codes),
-            M=_CHUNK,
-            **_TRANSPOSING,
+            M=_TILE,
+            N=_TILE,
+            num_warps=8,
         )
         return _Rounded(codes, scales)

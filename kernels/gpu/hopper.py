@@ -132,6 +132,12 @@ class HopperGroups(Groups):
         )
         return made
 
+    @cached_property
+    def narrow(self) -> Groups:
+        """Ours would spend a whole tile on them."""
+        sizes = self.offsets, self.rows, self.dtype, self.precision
+        return Groups(self.program, *sizes)
+
     def copies_rows(self, width: int, outer: bool) -> bool:
         return width > 4096  # Gathering costs a few percent of a product, and a copy a fixed time.
 

@@ -106,12 +106,13 @@ def backward(
         if getattr(wanted, name) == SQUARES:
             grads[name] = groups.squares(left, right)
         elif getattr(wanted, name):
-            grads[name] = groups.outer([(left, right)], wanted.keep)
+            kind = groups if name in ("up", "down") else groups.narrow
+            grads[name] = kind.outer([(left, right)], wanted.keep)
 
     # Down's come first, so that their operands are freed before the others are allocated.
     outer("down_a", terms[-1].rows, hidden)
     if a.down_adapter and wanted.down_b:
-        outer("down_b", d_out, groups.matmul([Term(hidden, a.down_adapter.a)]))
+        outer("down_b", d_out, groups.narrow.matmul([Term(hidden, a.down_adapter.a)]))
     if wanted.down == 1 and isinstance(d_out, Dispatched):
         d_out = dispatch(groups, dy, a, a.down.shape[-1], outer=True)
     outer("down", d_out, hidden)
@@ -138,7 +139,7 @@ def backward(
 def _terms(groups: Groups, rows: Rows, weight: Weight, adapter: Adapter | None) -> list[Term]:
     if not adapter:
         return [Term(rows, weight)]
-    return [Term(rows, weight), Term(groups.matmul([Term(rows, adapter.a)]), adapter.b)]
+    return [Term(rows, weight), Term(groups.narrow.matmul([Term(rows, adapter.a)]), adapter.b)]
 
 
 def _groups(

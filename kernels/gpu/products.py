@@ -76,6 +76,11 @@ class Groups:
         self.most_tiles = self.batches * min(rows, rows // self.tiles.m + self.experts)
         self.table: Buffer | None = None
 
+    @property
+    def narrow(self) -> "Groups":
+        """For products with only a few columns."""
+        return self
+
     def empty(self, width: int) -> Buffer:
         return self.program.empty((*self.batch, self.rows, width), self.dtype)
 
@@ -86,7 +91,8 @@ class Groups:
     def matmul(self, terms: Sequence[Term], bias: Buffer | None = None) -> Buffer:
         """The terms' sum plus ``bias``, with the spare rows left unwritten."""
         out = self.empty(terms[0].weight.height)
-        self._launch(rowwise.plain, self.tiles, terms, out.shape[-1], bias, out)
+        tiles = tiling.for_width(self.tiles, self.dtype, out.shape[-1])
+        self._launch(rowwise.plain, tiles, terms, out.shape[-1], bias, out)
         return out
 
     def activate(
@@ -119,7 +125,7 @@ class Groups:
     def outer(self, pairs: Sequence[Pair], keep: int) -> Buffer:
         """The pairs' ``a.T @ b`` in each group, summed, also over all but ``keep`` batch axes."""
         height, width = (side.shape[-1] for side in pairs[0])
-        tiles = tiling.outer(self.dtype, self.precision, width)
+        tiles = tiling.outer(self.dtype, self.precision, height, width)
         out = self.program.empty((*self.batch[:keep], self.experts, height, width), self.dtype)
         self.program.triton(
             outer.outer,

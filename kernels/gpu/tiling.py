@@ -44,10 +44,24 @@ def for_formula(tiles: Tiling, formula: Code) -> Tiling:
     return tiles._replace(n=32) if is_long else tiles
 
 
-def outer(dtype: torch.dtype, precision: str, width: int) -> Tiling:
-    if width <= 16 and dtype.itemsize < 8:  # A bias's gradient: many programs, long steps.
-        return Tiling(32, 16, 128, warps=4, stages=3)
-    return along_rows(dtype, precision)
+_NARROW = 64  # A result up to this wide takes as long as reading the rows does.
+
+
+def for_width(tiles: Tiling, dtype: torch.dtype, width: int) -> Tiling:
+    if width > _NARROW or dtype.itemsize > 2:
+        return tiles
+    return tiles._replace(n=_covering(width), k=64, stages=4, resident=3)
+
+
+def outer(dtype: torch.dtype, precision: str, height: int, width: int) -> Tiling:
+    if min(height, width) > (_NARROW if dtype.itemsize == 2 else 16) or dtype.itemsize == 8:
+        return along_rows(dtype, precision)
+    long = 256 // dtype.itemsize
+    return Tiling(min(_covering(height), long), min(_covering(width), long), 64, warps=4, stages=3)
+
+
+def _covering(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def gram(dtype: torch.dtype) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
         if len(batch) == rows.ndim - 2:
             torch.mm(rows[place], matrix, out=out[place])
         else:
-            out[place] = torch.matmul(rows[place], matrix, out=out.new_empty(0))
+            out[place] = torch.matmul(rows[place].detach(), matrix.detach(), out=out.new_empty(0))
     return out
 
 

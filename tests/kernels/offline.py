@@ -152,4 +152,5 @@ if __name__ == "__main__":
     sort.sort(ids, ids == 0, 10_000, 4)
     sort.offsets(ids[:, 0], 4)
     compile_step(Kernel("random.cu", "philox"), card)
+    compile_step(Kernel("clear.cu", "clear_unless"), card)
     print(json.dumps(COMPILED))

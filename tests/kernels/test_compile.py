@@ -18,12 +18,12 @@ TRITON = {"build_table", "plain", "activate", "pull_back", "outer", "squares", "
 CUDA = {"top_k", "route", "logits_gradient", "count_chunks", "place", "philox"}
 CUDA |= {"check_ids", "group_offsets", "expert_sums", "add_bias_dots"}
 CUDA |= {"sum_chunks", "finish_means", "mean_gradient", "sketch", "compare_with_sketch"}
-CUDA |= {"gather", "combine", "row_dot", "fill_spare", "unpack"}
+CUDA |= {"gather", "combine", "row_dot", "fill_spare", "unpack", "clear_unless"}
 CUDA |= {"gate_logits", "gate_gradient", "gate_input_gradient"}
 CUDA |= {"momentum"}
 HOPPER = {"prepare", "product", "thin_product", "merge_groups", "merge_rows"}
-HOPPER |= {"matrix_squares", "normalise", "symmetric_product"}
-FP8 = {"by_row", "level", "transpose_rows", "transpose_weights"}
+HOPPER |= {"transpose_rows", "matrix_squares", "normalise", "symmetric_product"}
+FP8 = {"by_row", "level", "take", "transpose_weights"}
 
 
 @pytest.mark.slow

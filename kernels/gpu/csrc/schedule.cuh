@@ -87,7 +87,7 @@ struct WeightTiles {
     const int2 at = in_bands(index % (down * across), down, across);
     for (int i = 0; i < sharers; ++i) {
       const int2 span = problem.span(stack * sharers + i, expert);
-      // No rows: a step of zeros. In fp8 a step is a chunk, as tiles/fp8.py lays them out.
+      // No rows: a step of zeros. In fp8 a step is a chunk, as chunks.cu lays them out.
       const int steps = TERMS * max(1, cdiv(span.y - span.x, FP8 ? 2 * STEP : STEP));
       const int start = FP8 ? span.x / (2 * STEP) + (stack * sharers + i) * experts + expert : span.x;
       publish(Tile{start, span.y, stack * experts + expert, stack, at.x * TILE, at.y * TILE, steps,

@@ -4,10 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from puremoe.kernels.gpu.tiles.blocks import load, store, token_of
+from puremoe.kernels.gpu.tiles.blocks import load, store
 from puremoe.kernels.gpu.tiles.schedule import group_rows
-
-CHUNK = constexpr(128)  # The rows in one step of a weight's gradient.
 
 
 @triton.jit
@@ -32,10 +30,11 @@ def by_row(
     M: constexpr,
     N: constexpr,
 ) -> None:
-    """Its second reading of a row finds it in the cache."""
+    """Only what lies past the first ``N`` columns is read twice."""
     rows = tl.program_id(0) * M + tl.arange(0, M)
-    largest = tl.full((M,), 2.0**-118, tl.float32)
-    for n in range(0, width, N):
+    first = load(x, width, rows, rows < count, tl.arange(0, N), width)
+    largest = tl.maximum(tl.max(tl.abs(first.to(tl.float32)), 1), 2.0**-118)
+    for n in range(N, width, N):
         block = load(x, width, rows, rows < count, n + tl.arange(0, N), width)
         largest = tl.maximum(largest, tl.max(tl.abs(block.to(tl.float32)), 1))
     # 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
@@ -43,7 +42,9 @@ def by_row(
     scale = _power_of_two(exponent - 8)
     scale = tl.where(largest < float("inf"), scale, float("inf"))
     tl.store(scales + rows, scale, rows < count)
-    for n in range(0, width, N):
+    scaled = first * _inverse(scale)[:, None]
+    store(_as_codes(codes), width, rows, rows < count, tl.arange(0, N), width, scaled)
+    for n in range(N, width, N):
         columns = n + tl.arange(0, N)
         block = load(x, width, rows, rows < count, columns, width) * _inverse(scale)[:, None]
         store(_as_codes(codes), width, rows, rows < count, columns, width, block)
@@ -116,36 +117,7 @@ def level(
     tl.store(largest[1] + matrix, _power_of_two((most + 1) // 2))
 
 
-@triton.jit(do_not_specialize=["experts", "rows", "tokens", "ways"])
-def transpose_rows(
-    x: tl.tuple,
-    offsets: tensor,
-    experts: tensor,
-    rows: tensor,
-    tokens: tensor,
-    choices: tensor,
-    factors: tensor,
-    width: tensor,
-    ways: tensor,
-    chunks: tensor,
-    N: constexpr,
-) -> None:
-    """Codes times their factors, as ``chunks [_, width, CHUNK]``, which ``ways`` programs share.
-
-    Group ``g`` starts at chunk ``start // CHUNK + g``, has at least one, and ends with zeros.
-    """
-    across = tl.cdiv(width, N)
-    columns = tl.program_id(0) % across * N + tl.arange(0, N)
-    group, way = tl.program_id(0) // across // ways, tl.program_id(0) // across % ways
-    batch = group // experts
-    start, end = group_rows(offsets, group, experts, rows)
-    for i in range(way, tl.maximum(1, tl.cdiv(end - start, CHUNK)), ways):
-        row = start + i * CHUNK + tl.arange(0, CHUNK)
-        picked = row
-        if len(x) == 2:
-            picked = token_of(x[1], row, row < end, batch, tokens, choices)
-        factor = tl.load(factors + row, row < end, 0.0)
-        block = load(_as_codes(x[0]), width, picked, row < end, columns, width).to(tl.float32)
-        chunk = _as_codes(chunks) + (start // CHUNK + group + i).to(tl.int64) * width * CHUNK
-        inside = tl.arange(0, CHUNK)
-        store(chunk, CHUNK, columns, columns < width, inside, CHUNK, (block * factor[:, None]).T)
+@triton.jit(do_not_specialize=["count"])
+def take(scales: tensor, picks: tensor, count: tensor, out: tensor, M: constexpr) -> None:
+    i = tl.program_id(0) * M + tl.arange(0, M)
+    tl.store(out + i, tl.load(scales + tl.load(picks + i, i < count, 0)), i < count)

@@ -27,7 +27,7 @@ def by_row(x):
 def outer(a, b):
     bits = [(x.abs().amax(-1, keepdim=True) / 448).log2().ceil() for x in (a, b)]
     half = (sum(bits).max() - sum(bits)) / 2
-    raised = (448 * (x + y).exp2() for x, y in zip(bits, (half.floor(), half.ceil()), strict=True))
+    raised = (440 * (x + y).exp2() for x, y in zip(bits, (half.floor(), half.ceil()), strict=True))
     left, right = map(e4m3, (by_row(a), by_row(b)), raised)
     return left.T @ right
 
