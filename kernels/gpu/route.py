@@ -16,7 +16,6 @@ from puremoe.kernels.runtime.runner import contiguous, program
 
 _MOST_EXPERTS = 2048  # A warp holds their scores, and more would take long to compile.
 _SCORES = "softmax", "softmax_after", "sigmoid"  # As in ``route.cu``.
-_WARPS, _FEW = 8, 256  # The most tokens, and choices, that one block plans by itself.
 
 
 def forward(a: Route) -> Sequence[Tensor]:
@@ -57,12 +56,10 @@ def _emit_route(
     dtypes = logits.dtype, torch.int64, torch.bool, torch.bool
     _, experts, kept, _ = choices = [p.empty((*batch, tokens, rule.k), dtype) for dtype in dtypes]
     results = probs, *choices, real
-    is_few = not batch and 0 < tokens <= _WARPS and tokens * rule.k <= _FEW
-    shapes = (experts.shape, (tokens * rule.k,), (count + 1,)) if rule.plans else [(*batch, 0)] * 3
-    plan = [p.empty(shape, torch.int32) for shape in shapes] if is_few or not rule.plans else []
-    args = _struct(rule), (mask, bias, tokens), logits, *results
-    _for_each_token(p, "route", logits, *args, (*plan,) if plan and rule.plans else (None,) * 3)
-    return [*results, *(plan or sort.emit_sort(p, experts, kept, count, tokens * rule.k))]
+    _for_each_token(p, "route", logits, _struct(rule), (mask, bias, tokens), logits, *results)
+    if not rule.plans:
+        return [*results, *(p.empty((*batch, 0), torch.int32) for _ in range(3))]
+    return [*results, *sort.emit_sort(p, experts, kept, count, tokens * rule.k)]
 
 
 def _emit_logits_gradient(p: Program, *given: Buffer, rule: Rule, dtype: torch.dtype) -> Buffer:
@@ -119,5 +116,4 @@ def _for_each_token(p: Program, name: str, like: Buffer, *args: object) -> None:
     """``like [T, E]`` gives the sizes, and the type that the kernel is compiled for."""
     defines = f"VALUE={C_TYPES[like.dtype]}", f"SHARE={cdiv(like.shape[-1], 32)}"
     tokens = math.prod(like.shape[:-1])
-    grid = cdiv(tokens, _WARPS), 32 * min(tokens, _WARPS)
-    p.cuda(Kernel("route.cu", name, defines), *grid, tokens, like.shape[-1], *args)
+    p.cuda(Kernel("route.cu", name, defines), cdiv(tokens, 8), 256, tokens, like.shape[-1], *args)

@@ -57,7 +57,7 @@ def outer(dtype: torch.dtype, precision: str, height: int, width: int) -> Tiling
     if min(height, width) > (_NARROW if dtype.itemsize == 2 else 16) or dtype.itemsize == 8:
         return along_rows(dtype, precision)
     long = 256 // dtype.itemsize
-    return Tiling(min(_covering(height), long), min(_covering(width), long), 64, warps=4, stages=3)
+    return Tiling(min(_covering(height), long), min(_covering(width), long), long, warps=4, stages=3)
 
 
 def _covering(size: int) -> int:

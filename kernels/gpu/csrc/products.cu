@@ -27,9 +27,7 @@ constexpr int SLOTS = 8;
 constexpr int NOTICE = 3;
 // In fp8 the tensor cores keep about 14 bits of a sum and cut off the rest, so a long one would stop
 // growing. After at most this many steps it is set aside, and starts again from zero.
-#ifndef LONGEST_RUN
-#define LONGEST_RUN 16
-#endif
+constexpr int LONGEST_RUN = 16;
 
 struct Shared {
   struct {

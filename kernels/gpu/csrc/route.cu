@@ -116,35 +116,10 @@ extern "C" __global__ void top_k(i64 tokens, i64 experts, i64 k, const T* scores
     if (rounds[i] >= 0) chosen[token * k + rounds[i]] = expert_at(i);
 }
 
-// What sort.cu makes. It is null unless one block has all the tokens, and a warp for each.
-struct Plan {
-  int *targets, *sources, *offsets;
-};
-
-constexpr int FEW = 256;  // Choices.
-
-// So few need no sorting: a choice's row is the number of those that go before it. `queue` lists
-// their experts by choice and then by token, with `experts` for a masked one.
-__device__ void plan_few(const Plan& plan, const int* queue, int tokens, int k, int experts) {
-  __syncthreads();
-  for (int i = threadIdx.x; i < tokens * k; i += blockDim.x) {
-    int row = 0;
-    for (int j = 0; j < tokens * k; ++j) row += queue[j] < queue[i] + (j < i);
-    const int assignment = i % tokens * k + i / tokens, is_kept = queue[i] < experts;
-    plan.targets[assignment] = is_kept ? row : -1, plan.sources[row] = is_kept ? assignment : -1;
-  }
-  for (int expert = threadIdx.x; expert <= experts; expert += blockDim.x) {
-    int start = 0;
-    for (int j = 0; j < tokens * k; ++j) start += queue[j] < expert;
-    plan.offsets[expert] = start;
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(256)
     route(i64 tokens, i64 experts, Rule rule, Steering steering, T* all_logits, Real* all_probs,
-          Real* all_weights, i64* ids, bool* kept, bool* chosen, bool* real, Plan plan) {
+          Real* all_weights, i64* ids, bool* kept, bool* chosen, bool* real) {
   await_previous_kernel();
-  __shared__ int queue[FEW];
   const i64 token = thread_index() / 32, row = token * experts;
   if (token >= tokens) return;
   Row logits, logs, probs, ranks;
@@ -177,11 +152,9 @@ extern "C" __global__ void __launch_bounds__(256)
     if (const i64 at = token * rule.k + rounds[i]; rounds[i] >= 0) {
       ids[at] = expert_at(i), kept[at] = chosen[at] = is_real;
       all_weights[at] = is_real ? weights[i] * Real(rule.scale) : 0;
-      if (plan.targets) queue[rounds[i] * tokens + token] = is_real ? expert_at(i) : experts;
     }
   }
   if (lane() == 0) real[token] = is_real;
-  if (plan.targets) plan_few(plan, queue, tokens, rule.k, experts);
 }
 
 // The cotangents, the logits and the mask may be null.
@@ -200,10 +173,19 @@ extern "C" __global__ void logits_gradient(i64 tokens, i64 experts, Rule rule,
   for (int e = lane(); d_probs && e < experts; e += 32) push += d_probs[row + e] * probs[e];
   pull = warp_sum(pull), push = d_probs ? warp_sum(push) : 0;
   const Real mean = rule.normalize && rule.scale ? pull / Real(rule.scale) : 0;
-  for (int expert = lane(); expert < experts; expert += 32) {
-    Real g = rule.normalize || rule.score == SIGMOID || !k ? 0 : -pull * probs[expert];
-    for (int i = 0; i < k; ++i)
-      if (ids[i] == expert) g += weights[i] * (d_weights[i] - mean);
+  Row of_choices = {};
+  for (int choice = 0; choice < k; ++choice) {
+    const int expert = ids[choice];
+    const Real term = weights[choice] * (d_weights[choice] - mean);
+    for (int i = 0; i < SHARE; ++i)
+      if (expert == expert_at(i)) of_choices[i] += term;
+  }
+#pragma unroll
+  for (int i = 0; i < SHARE; ++i) {
+    const int expert = expert_at(i);
+    if (expert >= experts) break;
+    Real g = of_choices[i];
+    if (!rule.normalize && rule.score != SIGMOID && k) g -= pull * probs[expert];
     if (d_probs) g += probs[expert] * (d_probs[row + expert] - push);
     if (logits) g *= sigmoid(-logits[row + expert]);
     if (d_logits) g += d_logits[row + expert];
