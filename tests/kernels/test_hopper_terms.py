@@ -25,7 +25,7 @@ def smooth_neighbours(pre):
 def drawn(seed, *, unit=8, **options):
     """A layer with a fixed routing, its parameters, its tokens and a cotangent."""
     draw, dtype = random.Random(seed), [*TOLERANCE][seed % 3 > 0]
-    dim, hidden = (unit * draw.choice([1, 7, 17, 33, 75]) for _ in "dh")
+    dim, hidden = (unit * n for n in draw.choice([(1, 7), (7, 17), (17, 9), (75, 3), (5, 33)]))
     count, tokens = draw.choice([(2, 257), (5, 1000), (33, 15), (33, 3001)])
     activation = ["swiglu", TwoParts(smooth_neighbours), "gelu"][seed // 2 % 3]
     options |= {"expert_bias": seed % 2 == 1, "capacity": draw.choice([None, 1 + tokens // count])}
