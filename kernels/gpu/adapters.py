@@ -69,7 +69,7 @@ def _adapters(factors: Sequence[Buffer], sharers: Sequence[int]) -> list[Adapter
 
 @program
 def _forward(
-    p: Program, *given: Buffer, options: Options, sharers: Sequence[int], save: bool
+    p: Program, *given: Any, options: Options, sharers: Sequence[int], save: bool
 ) -> list[Buffer]:
     return passes.forward(p, Operands(*given[4:], *_adapters(given, sharers)), options, save)
 
@@ -80,7 +80,7 @@ def _backward(
     dy: Buffer,
     pre: Buffer,
     low: Buffer,
-    *given: Buffer,
+    *given: Any,
     options: Options,
     sharers: Sequence[int],
     wanted: Wanted,

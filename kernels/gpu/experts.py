@@ -1,6 +1,7 @@
 """The fused experts; the twin of ``reference.experts``."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -43,18 +44,18 @@ def no_gradients(a: Experts, keep: int, needs: Sequence[int]) -> list[Tensor]:
 
 
 @program
-def _forward(p: Program, *given: Buffer, options: Options, save: bool) -> list[Buffer]:
+def _forward(p: Program, *given: Any, options: Options, save: bool) -> list[Buffer]:
     return merging.forward(p, Operands(*given), options, save)
 
 
 @program
 def _backward(
-    p: Program, dy: Buffer, pre: Buffer, *given: Buffer, options: Options, wanted: Wanted
+    p: Program, dy: Buffer, pre: Buffer, *given: Any, options: Options, wanted: Wanted
 ) -> list[Buffer]:
     return merging.backward(p, Operands(*given), options, dy, pre, wanted)
 
 
-def ready(a: Experts, transposed: bool) -> tuple[Sequence[Tensor | None], Options]:
+def ready(a: Experts, transposed: bool) -> tuple[Sequence[Any], Options]:
     batch = a.x.shape[:-2]
     up, up_sharers = operands.stack(a.up, batch, transposed=transposed)
     down, down_sharers = operands.stack(a.down, batch, transposed=transposed)

@@ -75,7 +75,7 @@ def _ready(a: Experts) -> tuple[list[Tensor | None], Options]:
 
 
 @program
-def _forward(p: Program, *given: Buffer, options: Options, save: bool) -> list[Buffer]:
+def _forward(p: Program, *given: Any, options: Options, save: bool) -> list[Buffer]:
     a = Operands(*given)
     groups = _Fp8Groups(p, a, {})
     y, pre, _ = passes.forward(p, a, options, save, groups)
@@ -91,7 +91,7 @@ def _forward(p: Program, *given: Buffer, options: Options, save: bool) -> list[B
 
 @program
 def _backward(
-    p: Program, dy: Buffer, pre: Buffer, *given: Buffer, options: Options, wanted: Wanted
+    p: Program, dy: Buffer, pre: Buffer, *given: Any, options: Options, wanted: Wanted
 ) -> list[Buffer]:
     a = Operands(*given[2:])
     groups = _Fp8Groups(p, a, {a.up.slot: given[0], a.down.slot: given[1]})

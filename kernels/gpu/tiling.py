@@ -57,7 +57,8 @@ def outer(dtype: torch.dtype, precision: str, height: int, width: int) -> Tiling
     if min(height, width) > (_NARROW if dtype.itemsize == 2 else 16) or dtype.itemsize == 8:
         return along_rows(dtype, precision)
     long = 256 // dtype.itemsize
-    return Tiling(min(_covering(height), long), min(_covering(width), long), long, warps=4, stages=3)
+    m, n = (min(_covering(size), long) for size in (height, width))
+    return Tiling(m, n, long, warps=4, stages=3)
 
 
 def _covering(size: int) -> int:

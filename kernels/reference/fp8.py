@@ -67,9 +67,9 @@ class _Rounded(Matrix):
         return self.rows.times(_by_row(g), rounded(self.weight, scale_of(self.weight, (-2, -1))).mT)
 
     def gradients(self, g: Tensor, x: Tensor, keep: int) -> Gradients:
-        return [lambda: self.rows.outer(*self._levelled(g, x, keep), keep)]
+        return [lambda: self._outer(g, x, keep)]
 
-    def _levelled(self, g: Tensor, x: Tensor, keep: int) -> list[Tensor]:
+    def _outer(self, g: Tensor, x: Tensor, keep: int) -> Tensor:
         """Batches that add to one gradient share their largest product."""
         scales, offsets = (scale_of(g), scale_of(x)), self.rows.offsets
         exponents = (scales[0].frexp().exponent + scales[1].frexp().exponent)[..., 0]
@@ -79,15 +79,11 @@ class _Rounded(Matrix):
         largest = torch.full_like(offsets, -256).scatter_reduce(-1, group, exponents, "amax")
         if (summed := [*range(keep, offsets.ndim - 1)]) and largest.numel():
             largest = largest.amax(summed, keepdim=True).expand(offsets.shape)
-        short = (largest.gather(-1, group) - exponents).clamp(max=48)[
-            ..., None
-        ]  # Then all is lost.
-        return [
-            rounded(rounded(values, scale), scale * 2**shift)
-            for values, scale, shift in zip(
-                (g, x), scales, (short // 2, (short + 1) // 2), strict=True
-            )
-        ]
+        short = largest.gather(-1, group) - exponents
+        short = short.clamp(max=48)[..., None]  # By then every value is zero.
+        g = rounded(rounded(g, scales[0]), scales[0] * 2 ** (short // 2))
+        x = rounded(rounded(x, scales[1]), scales[1] * 2 ** ((short + 1) // 2))
+        return self.rows.outer(g, x, keep)
 
 
 def matrices(ops: Bilinear, a: Experts) -> tuple[Matrix, Matrix]:

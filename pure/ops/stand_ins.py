@@ -22,8 +22,8 @@ _FACTORS = "up_a", "up_b", "down_a", "down_b"
 def experts_with_stand_ins(a: Experts) -> Tensor:
     """The output, where ``a.up`` and ``a.down`` are any kind of weight."""
     up, down = _leaves(a.up, a.x), _leaves(a.down, a.x)
-    plain = a._replace(up=up[0], down=down[0])
-    return _stand_ins_p(Adapters(plain, *up[1:3], *down[1:3], up[3], down[3], up[4], down[4]))[0]
+    plain, factors = a._replace(up=up[0], down=down[0]), (*up[1:3], *down[1:3])
+    return _stand_ins_p(Adapters._make((plain, *factors, up[3], down[3], up[4], down[4])))[0]
 
 
 def _leaves(weight: Weight, x: Tensor) -> tuple[Any, ...]:

@@ -52,7 +52,7 @@ def _unfused_curvature(*args: Any) -> list[Tensor]:
     def total(i: int, found: Any) -> Tensor:
         if i < 2:
             return rows.to_choices(found) if i else rows.to_tokens(found)
-        summed = reduce(add, [rows.outer(*pair, c.keep) for pair in found])
+        summed = reduce(add, [rows.outer(a, b, c.keep) for a, b in found])
         return summed.squeeze(-1) if i % 2 else summed
 
     found = gradient_rows(rows, c._replace(along=along))

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import puremoe as pm
 from tests import matrix, oracle
-from tests.helpers import randn, random_params
+from tests.helpers import output_and_gradients, randn, random_params
+from tests.pure.layer.test_transforms import Calls
 from tests.ranks import on
 
 close = torch.testing.assert_close
@@ -90,6 +91,23 @@ def test_the_layer_on_packed_weights(format, backend):
     actual = pm.value_and_grad(matrix.scalar(lambda x: pm.moe(params, x, config)[0]))(x)
     truth = matrix.scalar(lambda x: oracle.layer(plain, x, 2))
     close(actual, (truth(x), *matrix.autograd(truth, x)))
+
+
+@pytest.mark.parametrize("names", [["up"], ["down"], ["up", "down"]], ids="+".join)
+def test_adapters_are_fused_beside_weights_that_train(names, backend):
+    config = pm.MoEConfig(6, 5, 3, pm.TopK(2), expert_bias=True)
+    params, x = random_params(config, backend), randn(5, 6, device=backend)
+    params["experts"] |= {name: adapted(params)["experts"][name] for name in names}
+
+    def merged(params):
+        return with_experts(
+            params, lambda name, w: w.base.detach() + w.b @ w.a if name in names else w
+        )
+
+    with Calls() as calls:
+        actual = output_and_gradients(lambda *a: pm.moe(*a, config)[0], params, x)
+    close(actual, output_and_gradients(lambda p, x: oracle.layer(merged(p), x, 2), params, x))
+    assert calls.names == ["route", "stand_ins", "stand_ins_backward", "route_backward"]
 
 
 @matrix.each_transform
