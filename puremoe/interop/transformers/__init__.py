@@ -25,13 +25,16 @@ def register() -> None:
 
     Routing stays in the model, and its weights are used where they lie. Call this before building
     or loading a model with that choice, or before ``model.set_experts_implementation("puremoe")``.
+    A model in MXFP4 or int4 that is loaded with it keeps its routed experts packed.
     """
     _require_transformers("register")
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from puremoe.interop.transformers.backend import run_experts
+    from puremoe.interop.transformers.quantizer import register_quantizers
 
+    register_quantizers()
     for interface in ExpertsInterface, FP8ExpertsInterface:
         interface.register("puremoe", run_experts)
 

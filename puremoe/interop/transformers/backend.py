@@ -8,19 +8,18 @@ from torch import Tensor
 from transformers.integrations.moe import _default_apply_gate
 
 from puremoe.interop.transformers.activations import fused_name
+from puremoe.interop.transformers.packed import PackedWeight
+from puremoe.interop.transformers.packed import check as _check
 from puremoe.interop.transformers.schemes import Scheme
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure import internals, tree
-from puremoe.pure.checks import Checker
 from puremoe.pure.layer.config import Params
 from puremoe.pure.layer.experts import has_stand_in, through_experts
-from puremoe.pure.layer.stand_ins import check_stand_in
+from puremoe.pure.layer.stand_ins import check_stand_in, shape_of
 from puremoe.pure.ops.bilinear import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
-from puremoe.pure.weights import Packed
-
-_check = Checker('experts_implementation="puremoe"')
+from puremoe.pure.weights import Packed, is_stand_in
 
 
 def run_experts(
@@ -32,9 +31,8 @@ def run_experts(
     _check.floating("top_k_weights", top_k_weights, top_k_index.shape)
     for name, routed in ("top_k_index", top_k_index), ("top_k_weights", top_k_weights):
         _check.same_device(name, routed, "hidden_states", hidden_states)
-    params = _params(module, hidden_states)
+    params, dtype = _params(module, hidden_states)
     is_packed, count = has_stand_in(params), len(tree.leaves(params["up"])[0])
-    dtype = autocast(hidden_states).dtype if is_packed else params["up"].dtype
     x, weights = cast(hidden_states, dtype), cast(top_k_weights, wide(dtype))
 
     # Under expert parallelism, an id past the last marks a choice that another rank serves.
@@ -48,45 +46,46 @@ def run_experts(
     return cast(y, hidden_states.dtype)
 
 
-def _params(module: Any, x: Tensor) -> Params:
-    """The module's own tensors under our names, with its weights viewed as ``[E, out, in]``."""
-
-    def take(name: str, shape: tuple[int | str, ...], *, transposed: bool = False) -> Tensor:
-        value = getattr(module, name)
-        _check.floating(name, value, (shape[0], shape[2], shape[1]) if transposed else shape)
-        _check.same_device(name, value, "hidden_states", x)
-        return value.mT if transposed else value
-
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    if hasattr(module, "down_proj_scale_inv"):
-        return _in_fp8(module, first, x)
-    up = autocast(take(first, ("E", "H", x.shape[1]), transposed=module.is_transposed))
-    count, width, dim = up.shape
-    hidden = width // 2 if module.has_gate else width
-    params = {
-        "up": up,
-        "down": take("down_proj", (count, dim, hidden), transposed=module.is_transposed),
-    }
+def _params(module: Any, x: Tensor) -> tuple[Params, torch.dtype]:
+    """The module's own weights under our names, as ``[E, out, in]``, and the dtype to run in."""
+    first, parts = ("gate_up_proj", 2) if module.has_gate else ("up_proj", 1)
+    up = _weight(module, first, ("E", "H", x.shape[1]), x)
+    count, width, dim = shape_of(_check, first, up)
+    params = {"up": up, "down": _weight(module, "down_proj", (count, dim, width // parts), x)}
     if module.has_bias:
-        params["up_bias"] = take(f"{first}_bias", (count, width))
-        params["down_bias"] = take("down_proj_bias", (count, dim))
-    return {name: cast(value, up.dtype) for name, value in params.items()}
+        params["up_bias"] = _tensor(module, f"{first}_bias", (count, width), x)
+        params["down_bias"] = _tensor(module, "down_proj_bias", (count, dim), x)
+    dtype = autocast(x if is_stand_in(up) else up).dtype
+    return {name: w if is_stand_in(w) else cast(w, dtype) for name, w in params.items()}, dtype
 
 
-def _in_fp8(module: Any, first: str, x: Tensor) -> Params:
+def _weight(module: Any, name: str, shape: tuple[int | str, ...], x: Tensor) -> Tensor | Packed:
+    if hasattr(module, f"{name}_scale_inv"):
+        packed = _in_fp8(module, name)
+    elif isinstance(holder := getattr(module, name), PackedWeight):
+        packed = holder(name)
+    elif module.is_transposed:
+        return _tensor(module, name, (shape[0], shape[2], shape[1]), x).mT
+    else:
+        return _tensor(module, name, shape, x)
+    sizes = zip(shape, packed[0].shape, strict=True)
+    check_stand_in(_check, name, packed, tuple(b if isinstance(a, str) else a for a, b in sizes), x)
+    return packed
+
+
+def _tensor(module: Any, name: str, shape: tuple[int | str, ...], x: Tensor) -> Tensor:
+    value = getattr(module, name)
+    _check.floating(name, value, shape)
+    _check.same_device(name, value, "hidden_states", x)
+    return value
+
+
+def _in_fp8(module: Any, name: str) -> Packed:
     rows, columns = module.block_size or (0, 0)
-    count, dim, hidden = module.down_proj.shape
-    if module.has_gate and (not rows or hidden % rows):
+    if module.has_gate and (not rows or module.down_proj.shape[2] % rows):
         raise _check.fail("in fp8, the gate and up halves must each be whole blocks")
-
-    def packed(name: str, *shape: int) -> Packed:
-        stored = [getattr(module, name + ending).detach() for ending in ("", "_scale_inv")]
-        weight = Scheme("fp8", (), (rows, columns)).read(_check, name, stored)
-        check_stand_in(_check, name, weight, (count, *shape), x)
-        return weight
-
-    up = packed(first, hidden * (2 if module.has_gate else 1), x.shape[1])
-    return {"up": up, "down": packed("down_proj", dim, hidden)}
+    stored = [getattr(module, name + ending).detach() for ending in ("", "_scale_inv")]
+    return Scheme("fp8", (), (rows, columns)).read(_check, name, stored)
 
 
 def _activate(module: Any, pre: Tensor) -> Tensor:

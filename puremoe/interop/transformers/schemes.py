@@ -47,6 +47,8 @@ class Scheme(NamedTuple):
         if self.block == (0, 0) and grid.numel() == torch.Size(wanted).numel():
             grid = grid.reshape(wanted)
         check.tensor(f"the scales of {name}", grid, wanted)
+        if block[0] == 1 and shape[-1] % block[1] == 0:  # The backend reads it at every call.
+            return PACKED[self.format](codes, _usable(grid))
         return PACKED[self.format](codes, scales_by_row(_usable(grid), block, shape))
 
     def write(
