@@ -99,6 +99,9 @@ def folders(root, scheme, which="experts"):
         model.save_pretrained(folder)
     edit_tensors(packed, quantise)
     edit_tensors(plain, lambda x: x.update({k: y.float().contiguous() for k, y in values.items()}))
+    if "config_groups" in config:
+        others = load_file(plain / "model.safetensors").keys() - values.keys()
+        config = config | {"ignore": [name.removesuffix(".weight") for name in others]}
     edit_json(packed / "config.json", quantization_config=config)
     return packed, plain
 

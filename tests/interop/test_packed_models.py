@@ -147,6 +147,8 @@ def test_per_example_gradients_and_recording(tmp_path):
     with pm.interop.transformers.record_routing(model) as routings:
         model(TOKENS)
     assert [routing.experts.shape for routing in routings] == [(2, 6, 2)] * 2
+    with pytest.raises(ValueError, match="packed experts; pass the model's folder"):
+        pm.interop.transformers.load_block(model, 1)
 
 
 @each_scheme
@@ -161,9 +163,6 @@ def test_a_layer_may_be_offloaded(scheme, tmp_path):
 
 def test_other_loads_are_left_to_transformers(tmp_path):
     folder, plain = folders(tmp_path, "int4", ROUTED)
-    edit_json(
-        folder / "config.json", quantization_config=INT4 | {"ignore": ["re:(?!.*\\.experts)"]}
-    )
     theirs, expected = load(folder, "eager"), load(plain).state_dict()
     assert type(theirs.hf_quantizer).__module__.startswith("transformers.")
     assert_same(theirs.state_dict(), expected)

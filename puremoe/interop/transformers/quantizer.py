@@ -2,30 +2,26 @@
 
 import re
 from collections import defaultdict
-from copy import deepcopy
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import (
-    Concatenate,
-    ConversionOps,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
 
+from puremoe.interop.transformers.converters import (
+    EXPERT_WEIGHTS,
+    Unpacking,
+    only_stacks,
+    sources_of,
+    with_packed,
+)
 from puremoe.interop.transformers.packed import PackedWeight, check
 from puremoe.interop.transformers.schemes import Scheme, scheme_of
-from puremoe.pure.layer.stand_ins import dequantize, shape_of
+from puremoe.pure.layer.stand_ins import shape_of
 
-_WEIGHTS = "gate_up_proj", "up_proj", "down_proj"
-_END = r"(?![\w.])"  # A pattern also serves as a name, where transformers drops this but not "$".
 _ALL_BUT_ROUTED_EXPERTS = r"re:(?!.*\.experts\.)"
 _INSTEAD = "To unpack the whole model, pass a quantization_config with dequantize=True"
 
@@ -64,33 +60,30 @@ class Packing(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """The files say which weights are packed, once these say where each one goes."""
         model, files = vars(self).pop("_loading")
-        settings = {"quantization_config": self.quantization_config.to_dict()}
-        try:
-            scheme = scheme_of(check, model.name_or_path, settings)
-        except ValueError as error:
-            raise ValueError(f"{error}. {_INSTEAD}") from None
-        assert scheme is not None
+        scheme, experts = self._scheme(model.name_or_path), _expert_weights(model)
         stored = {k: x for file in files for k, x in load_state_dict(file, "meta").items()}
-        packed, experts = _packed_parts(scheme, stored), _expert_weights(model)
-        state, sources = model.state_dict(), _sources(model, weight_conversions, [*packed])
-        self._has_unpacked = False
-        for target, (names, converter) in sources.items():
-            if target not in state:
-                continue
-            if target in experts and _only_stacks(converter):
+        packed, self._has_unpacked = _packed_parts(scheme, stored), False
+        for target, (names, converter) in sources_of(model, weight_conversions, packed).items():
+            if target in experts and only_stacks(converter):
                 parts = [packed[name] for name in names]
                 _replace(experts[target], target, scheme, parts, stacked=converter is None)
             elif target.endswith(".weight") and converter is None:
                 self._has_unpacked = True
             else:
                 raise check.fail(f"{names[0]} cannot be rearranged while it is packed. {_INSTEAD}")
-        ours = _conversions(scheme, weight_conversions)
+        conversions = with_packed(scheme, weight_conversions)
         # transformers would only warn of these, and leave them uninitialised.
-        missing = model.state_dict().keys() - _sources(model, ours, [*stored]).keys()
-        for name in sorted(missing):
+        for name in sorted(model.state_dict().keys() - sources_of(model, conversions, stored)):
             if name in experts or name.rpartition(".")[0] in experts:
                 raise check.fail(f"{model.name_or_path} has no tensors for {name}")
-        return ours
+        return conversions
+
+    def _scheme(self, label: str) -> Any:
+        settings = {"quantization_config": self.quantization_config.to_dict()}
+        try:
+            return scheme_of(check, label, settings)
+        except ValueError as error:
+            raise ValueError(f"{error}. {_INSTEAD}") from None
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         if isinstance(converter, Unpacking):  # Its scales must not be rounded on the way.
@@ -112,30 +105,13 @@ class Packing(HfQuantizer):
         return all(x["dynamic"] is True for x in [*rules, settings.get("kv_cache_scheme")] if x)
 
 
-class Unpacking(WeightConverter):
-    def was_used(self) -> bool:
-        return False  # Saving undoes the converters that were used, and this one is to stand.
-
-
-class Unpack(ConversionOps):
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
-
-    def convert(
-        self, input_dict: Any, source_patterns: Any, target_patterns: Any, **kwargs: Any
-    ) -> Any:
-        name, stored = kwargs["full_layer_name"], [input_dict[x][0] for x in source_patterns]
-        dtype = kwargs["model"].get_parameter(name).dtype
-        return {name: dequantize(self.scheme.read(check, name, stored), dtype)}
-
-
 def _expert_weights(model: Any) -> dict[str, Any]:
     """The module of each weight that the backend will run, by the weight's name."""
     return {
         f"{path}.{name}": module
         for path, module in model.named_modules()
         if hasattr(module, "is_concatenated") and module.config._experts_implementation == "puremoe"
-        for name in _WEIGHTS
+        for name in EXPERT_WEIGHTS
         if hasattr(module, name)
     }
 
@@ -157,27 +133,9 @@ def _packed_parts(scheme: Scheme, stored: dict[str, Tensor]) -> dict[str, list[T
     return {stem: [own[ending] for ending in scheme.endings] for stem, own in packed.items()}
 
 
-def _sources(model: Any, conversions: list[Any], names: list[str]) -> dict[str, Any]:
-    """For each name in the model, the stored weights that it is made of, and their converter."""
-    conversions = deepcopy(conversions)  # They note whether they have been used.
-    renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
-    converters = [x for x in conversions if isinstance(x, WeightConverter)]
-    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
-    sources: dict[str, Any] = {}
-    for name in names:
-        target, pattern = rename_source_key(name, renamings, converters, prefix, state)
-        sources.setdefault(target, ([], by_pattern.get(pattern)))[0].append(name)
-    return sources
-
-
-def _only_stacks(converter: Any) -> bool:
-    """Whether it moves whole rows, and so serves codes and scales as it does values."""
-    steps = [(type(op), getattr(op, "dim", None)) for op in getattr(converter, "operations", [])]
-    return steps in ([], [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-
-
-def _replace(module: Any, target: str, scheme: Scheme, parts: Any, *, stacked: bool) -> None:
+def _replace(
+    module: Any, target: str, scheme: Scheme, parts: list[list[Tensor]], *, stacked: bool
+) -> None:
     """Put an empty packed weight in the place of a plain one, if the stored parts fill it."""
     name = target.rpartition(".")[2]
     plain = getattr(module, name)
@@ -199,24 +157,3 @@ def _replace(module: Any, target: str, scheme: Scheme, parts: Any, *, stacked: b
         raise check.fail(f"{target} is stored as {list(found)}, but must be {list(shape)}")
     delattr(module, name)
     setattr(module, name, weight)
-
-
-def _conversions(scheme: Scheme, theirs: list[Any]) -> list[Any]:
-    """Theirs, with a twin of each that stacks experts for each of a packed weight's tensors."""
-    suffixes = {"": ""} | {ending: f".{ending[1:]}" for ending in scheme.endings}
-    ours = [
-        WeightRenaming(f"experts.{name}{ending}{_END}", f"experts.{name}{suffixes[ending]}{_END}")
-        for name in _WEIGHTS
-        for ending in scheme.endings
-    ]
-    for one in theirs:
-        if not (isinstance(one, WeightConverter) and one.target_patterns[0].endswith(_WEIGHTS)):
-            ours.append(one)
-            continue
-        for ending, suffix in suffixes.items():
-            sources = [x.removesuffix("$") + ending + _END for x in one.source_patterns]
-            twin = WeightConverter(sources, one.target_patterns[0] + suffix + _END, one.operations)
-            twin.scope_prefix, twin.base_model_prefix = one.scope_prefix, one.base_model_prefix
-            ours.append(twin)
-    endings = [f"weight{ending}{_END}" for ending in scheme.endings]
-    return [*ours, Unpacking(endings, "weight", [Unpack(scheme)])]

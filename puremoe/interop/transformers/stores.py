@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from puremoe.checkpoint import disk
 from puremoe.checkpoint.documents import MIB, read_json
+from puremoe.interop.transformers.packed import PackedWeight
 from puremoe.interop.transformers.parts import plain
 from puremoe.interop.transformers.schemes import Scheme, scheme_of
 from puremoe.interop.transformers.skeleton import skeleton_of_files
@@ -61,6 +62,8 @@ def open_store(check: Checker, source: Any, *, hub: bool, revision: str | None =
 class Model:
     def __init__(self, check: Checker, model: Any) -> None:
         self.check, self.label, self.model = check, f"this {type(model).__name__}", model
+        if any(isinstance(module, PackedWeight) for module in model.modules()):
+            raise check.fail(f"{self.label} has packed experts; pass the model's folder")
         self.transforms: list[Any] = []
         self.scheme: Scheme | None = None
         self.names = self._tensors = {plain(name): x for name, x in model.state_dict().items()}
