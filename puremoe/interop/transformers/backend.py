@@ -19,7 +19,7 @@ from puremoe.pure.layer.stand_ins import check_stand_in, shape_of
 from puremoe.pure.ops.bilinear import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
 from puremoe.pure.routers.dispatch import Plan
-from puremoe.pure.weights import Packed, is_stand_in
+from puremoe.pure.weights import Packed
 
 
 def run_experts(
@@ -55,8 +55,8 @@ def _params(module: Any, x: Tensor) -> tuple[Params, torch.dtype]:
     if module.has_bias:
         params["up_bias"] = _tensor(module, f"{first}_bias", (count, width), x)
         params["down_bias"] = _tensor(module, "down_proj_bias", (count, dim), x)
-    dtype = autocast(x if is_stand_in(up) else up).dtype
-    return {name: w if is_stand_in(w) else cast(w, dtype) for name, w in params.items()}, dtype
+    dtype = autocast(up if isinstance(up, Tensor) else x).dtype
+    return {k: cast(w, dtype) if isinstance(w, Tensor) else w for k, w in params.items()}, dtype
 
 
 def _weight(module: Any, name: str, shape: tuple[int | str, ...], x: Tensor) -> Tensor | Packed:

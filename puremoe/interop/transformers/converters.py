@@ -45,7 +45,7 @@ def sources_of(model: Any, conversions: list[Any], stored: Iterable[str]) -> dic
     conversions = deepcopy(conversions)  # They note whether they have been used.
     renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
     converters = [x for x in conversions if isinstance(x, WeightConverter)]
-    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
+    by_pattern: dict[Any, Any] = {pattern: x for x in converters for pattern in x.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
     sources: dict[str, Any] = {}
     for name in stored:
@@ -63,7 +63,9 @@ def only_stacks(converter: Any) -> bool:
 
 def _twin(converter: Any, ending: str, place: str) -> Any:
     sources = [x.removesuffix("$") + ending + _END for x in converter.source_patterns]
-    steps = [Stack(x.dim) if type(x) is MergeModulelist else x for x in converter.operations]
+    steps = converter.operations
+    if ending and only_stacks(converter):
+        steps = [Stack(), *steps[1:]]
     twin = WeightConverter(sources, converter.target_patterns[0] + place + _END, steps)
     twin.scope_prefix, twin.base_model_prefix = converter.scope_prefix, converter.base_model_prefix
     return twin
@@ -72,16 +74,17 @@ def _twin(converter: Any, ending: str, place: str) -> Any:
 class Stack(MergeModulelist):
     @property
     def reverse_op(self) -> Any:
-        return Unstack(self.dim)
+        return Unstack()
 
 
-class Unstack(SplitModulelist):
+class Unstack(ConversionOps):
     """transformers 5.17 would drop the last axis of the scales, where a row has only one."""
 
     def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> Any:
         first = next(iter(input_dict.values()))
-        shape = (first if isinstance(first, Tensor) else first[0]).select(self.dim, 0).shape
-        return {k: x.view(shape) for k, x in super().convert(input_dict, *args, **kwargs).items()}
+        shape = (first if isinstance(first, Tensor) else first[0]).shape[1:]
+        parts = SplitModulelist().convert(input_dict, *args, **kwargs)
+        return {name: x.view(shape) for name, x in parts.items()}
 
 
 class Unpacking(WeightConverter):

@@ -30,7 +30,8 @@ def register_quantizers() -> None:
     """``register_quantizer`` refuses a name that is taken, so ours go into its table."""
     for method in "mxfp4", "compressed-tensors":
         if not issubclass(theirs := AUTO_QUANTIZER_MAPPING[method], Undecided):
-            AUTO_QUANTIZER_MAPPING[method] = type(theirs.__name__, (Undecided, theirs), {})
+            either: Any = type(theirs.__name__, (Undecided, theirs), {})
+            AUTO_QUANTIZER_MAPPING[method] = either
 
 
 class Undecided(HfQuantizer):
@@ -50,6 +51,7 @@ class Undecided(HfQuantizer):
 class Packing(HfQuantizer):
     """Keeps the routed experts as they are stored. Any other weight is unpacked, and can train."""
 
+    quantization_config: Any
     is_trainable = is_qat_trainable = True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
