@@ -10,6 +10,7 @@ import puremoe as pm
 from tests.interop.blocks import assert_same, edit_json, edit_tensors
 from tests.interop.models import VOCABULARY, transformers
 from tests.interop.quantised import SCHEMES, folders, raw
+from tests.interop.test_backend import Calls
 
 ROUTED = r"\.experts\."
 each_scheme = pytest.mark.parametrize("scheme", ["int4", "mxfp4", "gpt-oss"])
@@ -54,7 +55,9 @@ def test_a_model_runs_packed_and_is_saved_as_it_was(scheme, tmp_path):
     model, oracle = load(folder), unpacked(folder, scheme)
     routed = {name for name in trainable(oracle) if name.endswith("_proj") and ".experts." in name}
     assert routed and trainable(model).keys() == trainable(oracle).keys() - routed
-    close(*[logits_and_gradients(x, trainable(model)) for x in (model, oracle)])
+    with Calls() as calls:
+        close(*[logits_and_gradients(x, trainable(model)) for x in (model, oracle)])
+    assert "stand_ins" in calls.names  # The fused primitive.
     assert_same(*[x.generate(TOKENS, max_new_tokens=3, use_cache=True) for x in (model, oracle)])
 
     model.save_pretrained(tmp_path / "saved")
@@ -101,6 +104,13 @@ def test_other_packed_weights_are_unpacked_and_plain_experts_stay_plain(scheme, 
     assert_same(load(tmp_path / "saved").state_dict(), model.state_dict())
     if scheme == "int4":  # All of its experts are packed, as transformers' own loading needs.
         close(load(tmp_path / "saved", "eager")(TOKENS).logits, oracle(TOKENS).logits)
+
+
+def test_one_of_a_layers_weights_may_be_plain(tmp_path):
+    folder, plain = folders(tmp_path, "int4", ROUTED + ".*down_proj")
+    model, oracle = load(folder), load(plain, "eager")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in trainable(model) and frozen(model)
+    close(*[logits_and_gradients(x, trainable(model)) for x in (model, oracle)])
 
 
 def test_the_scales_are_never_cast(tmp_path):

@@ -14,7 +14,7 @@ from puremoe.interop.transformers.schemes import Scheme
 from puremoe.kernels.precision import autocast, cast, wide
 from puremoe.pure import internals, tree
 from puremoe.pure.layer.config import Params
-from puremoe.pure.layer.experts import has_stand_in, through_experts
+from puremoe.pure.layer.experts import through_experts
 from puremoe.pure.layer.stand_ins import check_stand_in, shape_of
 from puremoe.pure.ops.bilinear import affine
 from puremoe.pure.ops.permute import combine_p, gather_p, sort_p
@@ -32,7 +32,7 @@ def run_experts(
     for name, routed in ("top_k_index", top_k_index), ("top_k_weights", top_k_weights):
         _check.same_device(name, routed, "hidden_states", hidden_states)
     params, dtype = _params(module, hidden_states)
-    is_packed, count = has_stand_in(params), len(tree.leaves(params["up"])[0])
+    count = len(tree.leaves(params["up"])[0])
     x, weights = cast(hidden_states, dtype), cast(top_k_weights, wide(dtype))
 
     # Under expert parallelism, an id past the last marks a choice that another rank serves.
