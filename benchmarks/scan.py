@@ -49,6 +49,10 @@ def training(shape: Shape, device: str, loop: Callable[..., Any], steps: int) ->
     return run
 
 
+def slope_of(run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda lr: pm.value_and_grad(run)(lr)[1]
+
+
 def seconds(f: Callable[[], Any]) -> float:
     start = time.perf_counter()
     float(f())
@@ -70,9 +74,8 @@ def rows(device: str) -> Iterator[dict[str, Any]]:
     cases += [(GRAPH, pm.scan, short)] if device == "cuda" else []
     for name, loop, steps in cases:
         run = training(shape, device, loop, steps)
-        alone, slope = partial(run, lr), partial(lambda run: pm.value_and_grad(run)(lr)[1], run)
-        if name == GRAPH:
-            alone, slope = pm.cuda_graph(alone), pm.cuda_graph(slope)
+        wrap: Any = pm.cuda_graph if name == GRAPH else lambda f: f
+        alone, slope = (partial(wrap(f), lr) for f in (run, slope_of(run)))
         for _ in range(2 if steps == short else 0):  # The long case finds everything warm.
             float(alone() + slope())
         plain, (peak, both) = seconds(alone), peak_and_seconds(slope, device)

@@ -233,7 +233,7 @@ def test_a_derivative_through_an_optimizer_never_waits_for_the_gpu(make, limit):
 
             return pm.scan(step, (w, optimizer.init(w)), length=3)[0][0].square().sum()
 
-        return pm.value_and_grad(loss, (0, 1))(lr, w)[1]
+        return pm.value_and_grad(loss, argnums=(0, 1))(lr, w)[1]
 
     args = torch.tensor(0.1, dtype=torch.float64), randn(4, 4)
     captured = pm.cuda_graph(slopes)  # A capture fails at any wait.
