@@ -220,10 +220,12 @@ def test_a_captured_derivative(gpu):
     assert gpu.captures == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("make", [pm.adamw, pm.muon])
 @pytest.mark.parametrize("limit", [None, 0.1])
-def test_a_derivative_through_an_optimizer_never_waits_for_the_gpu(make, limit):
+def test_a_derivative_through_an_optimizer_never_waits_for_the_device(make, limit, device):
+    """A copy to the host fails from a meta tensor, and in a capture."""
+
     def slopes(lr, w):
         def loss(lr, w):
             optimizer = make(lr, max_grad_norm=limit)
@@ -236,10 +238,8 @@ def test_a_derivative_through_an_optimizer_never_waits_for_the_gpu(make, limit):
         return pm.value_and_grad(loss, argnums=(0, 1))(lr, w)[1]
 
     args = torch.tensor(0.1, dtype=torch.float64), randn(4, 4)
-    captured = pm.cuda_graph(slopes)  # A capture fails at any wait.
-    for _ in range(2):
-        actual = captured(*[x.cuda() for x in args])
-        torch.testing.assert_close(actual, slopes(*args), check_device=False)
+    actual = pm.cuda_graph(slopes)(*[x.to(device) for x in args])
+    torch.testing.assert_close(actual, tuple(x.to(device) for x in slopes(*args)))
 
 
 @pytest.mark.parametrize(
