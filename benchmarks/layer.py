@@ -1,4 +1,4 @@
-"""Time the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...] [--chart FILE]``."""
+"""Time the layer beside its peers: ``python -m benchmarks.layer [SHAPE ...]``."""
 
 import argparse
 from importlib.util import find_spec
@@ -8,7 +8,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import peers
-from benchmarks.measuring import LARGE, SMALL, Problem, Shape, Step, milliseconds, print_table
+from benchmarks.measuring import (
+    LARGE,
+    SMALL,
+    Problem,
+    Shape,
+    Step,
+    captured,
+    milliseconds,
+    print_table,
+)
 
 GPU_SHAPES = {**LARGE, "small": SMALL}
 PRODUCTS = "up", "down", "pull back", "down's gradient", "input's gradient", "up's gradient"
@@ -16,7 +25,8 @@ PRODUCT_KERNELS = "product", "activate", "plain", "pull_back", "outer"  # Hopper
 
 
 class Figures(NamedTuple):
-    times: dict[str, float]
+    times: dict[str, float]  # In a CUDA graph, so that no host holds any back.
+    eager: dict[str, float]
     memory: dict[str, str]
     kernels: dict[str, Any]
 
@@ -31,13 +41,13 @@ def on_gpu(shape: Shape) -> Figures:
     layers["baseline"] = peers.compiled_baseline()
     steps = {"floor": peers.floor(problem.params, problem.x, problem.k)}
     steps |= {name: problem.step(layer) for name, layer in layers.items()}
-    if shape == SMALL:  # Where the host sets the pace, compiling need not help.
-        steps["baseline, eager"] = problem.step(peers.baseline)
     for step in steps.values():  # Compile first, so that no round starts on a cooled card.
         step()
-    times = milliseconds(steps, rounds=24)  # Every order of four.
     memory = {name: "{} / {}".format(*problem.memory(layer)) for name, layer in layers.items()}
-    return Figures(times, memory, kernel_times(steps["puremoe"], steps["floor"]))
+    kernels = kernel_times(steps["puremoe"], steps["floor"])
+    eager = milliseconds(steps, rounds=24) if shape == SMALL else {}  # Every order of four.
+    times = milliseconds({name: captured(step) for name, step in steps.items()}, rounds=24)
+    return Figures(times, eager, memory, kernels)
 
 
 def kernel_times(step: Step, floor: Step, runs: int = 5) -> dict[str, Any]:
@@ -72,39 +82,16 @@ def beside_the_floor(times: dict[str, float]) -> dict[str, str]:
     return cells | {"floor": f"{times['floor']:.2f}"}
 
 
-def draw(times: dict[str, dict[str, float]], card: str, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
-    axes = figure.subplots()
-    colours = {"puremoe": "#1f6feb", "SonicMoE": "#e8913a", "baseline": "#9aa4af"}
-    names = [name for name in colours if all(name in row for row in times.values())]
-    for i, name in enumerate(names):
-        places = [place + (i - (len(names) - 1) / 2) * 0.27 for place in range(len(times))]
-        speeds = [100 * row["floor"] / row[name] for row in times.values()]
-        label = "compiled grouped_mm" if name == "baseline" else name
-        bars = axes.bar(places, speeds, 0.25, label=label, color=colours[name])
-        axes.bar_label(bars, [f"{row[name]:.1f} ms" for row in times.values()], fontsize=7.5)
-    axes.set_xticks(range(len(times)), list(times))
-    axes.set(ylim=(0, 108), ylabel="Speed, % of the bare products'")
-    axes.set_title(f"The layer's forward and backward pass, bfloat16, {card}", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3, loc="upper left", fontsize=9)
-    figure.savefig(path, dpi=130)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*")
-    parser.add_argument("--chart", metavar="FILE", help="draw the large shapes' GPU times")
     args = parser.parse_args()
-    print(card := torch.cuda.get_device_name())
+    print(torch.cuda.get_device_name())
     found = {name: on_gpu(GPU_SHAPES[name]) for name in args.shapes or GPU_SHAPES}
     print_table({"ms (floors)": name, **beside_the_floor(f.times)} for name, f in found.items())
+    print_table({"ms, eager": name, **f.eager} for name, f in found.items() if f.eager)
     print_table({"MiB saved / peak": name, **f.memory} for name, f in found.items())
     print_table({"ms / floor": name, **f.kernels} for name, f in found.items())
-    if args.chart:
-        draw({name: f.times for name, f in found.items() if name in LARGE}, card, args.chart)
 
 
 if __name__ == "__main__":

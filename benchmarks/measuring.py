@@ -96,7 +96,7 @@ def captured(step: Step) -> Step:
         step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         step()
-    return graph.replay
+    return lambda _=step: graph.replay()  # The graph reads tensors that only ``step`` keeps alive.
 
 
 def print_table(rows: Iterable[dict[str, Any]]) -> None:
