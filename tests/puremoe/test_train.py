@@ -81,6 +81,12 @@ def test_remat_and_microbatches_train_the_same_model(tmp_path):
     assert lean["heldout_bits_per_byte"] == pytest.approx(plain["heldout_bits_per_byte"], rel=1e-4)
 
 
+def test_fp8_learns_as_float32_does(tmp_path):
+    flags = [(), ("--precision=fp8",)]
+    exact, rounded = (train(tmp_path, "--steps=20", *x)["heldout_bits_per_byte"] for x in flags)
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.02)
+
+
 def test_your_own_router_is_the_one_that_trains(device):
     push = torch.tensor([0.0, 0, 0, 99], device=device)
     lm = model.Model(16, 8, 2, 2, 4, 1, lambda logits, **_: pm.TopK(1)(logits + push))
