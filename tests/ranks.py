@@ -162,6 +162,7 @@ def _serve(backend, rank, size, folder, pipe):
     communication.CARRIED_BYTES = 16 * size  # Or most tests would never reach gloo.
     for message in ("There is a performance drop", "puremoe"):
         warnings.filterwarnings("error", message)
+    warnings.filterwarnings("ignore", "puremoe.* more than two parts")
     if backend == "nccl":
         os.environ["LOCAL_RANK"] = "0"  # Newer torch binds NCCL to this GPU, whichever is current.
         torch.cuda.set_device(0)

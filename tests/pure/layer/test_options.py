@@ -157,7 +157,6 @@ def three_factors(pre):
     ("activation", "formula"),
     [(torch.tanh, torch.tanh), (pm.Gated(lambda a, b, c: (a * b * c).tanh(), 3), three_factors)],
 )
-@pytest.mark.filterwarnings("ignore:.*more than two parts")
 def test_the_users_activation(activation, formula, backend):
     config = pm.MoEConfig(4, 3, 3, pm.TopK(2), activation, expert_bias=True)
     args = random_params(config, backend), randn(5, 4, device=backend)
