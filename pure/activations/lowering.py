@@ -80,6 +80,10 @@ def _both(a: Any, b: Any) -> Any:
     return a.where(b.where(1, 0), 0)
 
 
+def _beyond(g: Any, x: Any, size: Any) -> Any:
+    return x.then("maximum", -x).then("le", size).where(0, g)
+
+
 def _direct(name: str, first: Any, *others: Any) -> Any:
     return first.then(name, *others)
 
@@ -113,6 +117,7 @@ KNOWN: dict[str, Callable[..., Any]] = {
     "ge": lambda a, b: b.then("le", a),
     "ne": lambda a, b: a.equals(b).complement(),
     "isnan": lambda x: x.equals(x).complement(),
+    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _beyond),
     "masked_fill": lambda x, mask, filling: mask.where(filling, x),
 }
 
