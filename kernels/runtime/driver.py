@@ -91,10 +91,13 @@ class TensorMap:
             (c_uint32 * 4)(1, 1, 1, 1),
             *(0, 3, 2, 0),  # No interleaving; swizzle and ask L2 by 128 bytes; zeros out of bounds.
         )
-        self._needs_mending = is_small and _version() <= 13010
+        self._needs_mending, self._pointer = is_small and _version() <= 13010, -1
 
     def point_at(self, pointer: int) -> None:
+        if pointer == self._pointer:  # A weight stays where it is.
+            return
         _call("cuTensorMapEncodeTiled", *self._head, c_void_p(pointer), *self._layout)
+        self._pointer = pointer
         if self._needs_mending:
             # Drivers up to 13.1 set a bit that can fault on a tensor under 128 KiB. CUTLASS and
             # Triton clear it too.
