@@ -224,9 +224,11 @@ template <Dtype Stored> double sum_squares(const Chunk& chunk) {
   double sums[RUNS] = {};
   const auto add = [&](int i, int count) __attribute__((always_inline)) {
     using Real = std::conditional_t<Stored == FLOAT64, double, float>;
-    Real values[RUNS] = {};
-    for (int k = 0; k < count; k += LANES)
-      write<Real>(values, k, LANES, load<Real>(Stored, grad, i + k, std::min(LANES, count - k)));
+    Real values[RUNS];  // Zeroing these first would take longer than all the rest.
+    for (int k = 0; k < RUNS; k += LANES) {
+      const int present = std::clamp(count - k, 0, LANES);
+      write<Real>(values, k, LANES, load<Real>(Stored, grad, i + k, present));
+    }
     for (int k = 0; k < RUNS; ++k) sums[k] += double(values[k]) * values[k];
   };
   const int whole = chunk.size / RUNS * RUNS;
