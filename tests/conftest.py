@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from puremoe.pure.activations import fusing
 from tests.backends import backend, build, native  # noqa: F401
 from tests.ranks import free_the_gpu  # noqa: F401
 
@@ -30,6 +31,12 @@ def is_a_slow_cell(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _warn_again():
+    """Or which test sees the warning would depend on their order."""
+    fusing._warn_once.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -210,6 +210,7 @@ def test_keys_are_drawn_as_dropouts_masks_are(name, run):
 
 
 @pytest.mark.transforms
+@pytest.mark.filterwarnings("ignore:puremoe. the activation runs unfused")  # PReLU has a weight.
 @pytest.mark.parametrize("transform", ["compile"])
 def test_a_compiled_layer_draws_anew_and_only_in_training(transform):
     config, x = pm.MoEConfig(8, 12, 5, pm.TopK(2, noise=1.0), nn.PReLU()), torch.randn(9, 8)

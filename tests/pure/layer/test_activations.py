@@ -85,11 +85,6 @@ UNFUSED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _warn_again():
-    fusing._warn_once.cache_clear()
-
-
 def problem(f, device="cpu", **options):
     config = pm.MoEConfig(5, 3, 3, pm.TopK(2), f, expert_bias=True, **options)
     return (
