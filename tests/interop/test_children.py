@@ -116,6 +116,7 @@ TRAINABLE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:puremoe. the activation runs unfused")  # PReLU has a weight.
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_what_the_config_holds_is_trained_and_saved(name):
     configs, x = [replace(CONFIG, **TRAINABLE[name]()) for _ in range(2)], randn(6, 8)
