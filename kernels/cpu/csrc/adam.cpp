@@ -131,12 +131,13 @@ __attribute__((noinline)) int sweep_in_stages(const Update<float> step, const Ch
   const auto update_parameters = [&](size_t line) __attribute__((always_inline)) {
     const size_t at = line * LINE_BYTES, j = line % LAG;
     prefetch(in[PARAM] + at);
-    Floats p[LINE];
+    Floats p[LINE], decays[LINE];
+    for (int k = 0; k < LINE; ++k) decays[k] = p[k] = from_line<Stored>(in[PARAM] + at, k);
+    if (may_be_nonfinite<Stored>(in[PARAM] + at))
+      for (int k = 0; k < LINE; ++k) decays[k] = finite_part(p[k]);
     for (int k = 0; k < LINE; ++k) {
       if (deferred(k)) roots[j][k] = root_by_multiplying(roots[j][k]);
-      p[k] = from_line<Stored>(in[PARAM] + at, k);
-      const Floats decay = step.shrink * finite_part(p[k]);
-      p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), decay);
+      p[k] -= mad(step.rate, m[j][k] / (roots[j][k] + step.eps), step.shrink * decays[k]);
     }
     to_line<Stored>(out[PARAM] + at, p);
   };

@@ -199,6 +199,18 @@ template <Dtype Stored> INLINE Floats from_line(const char* line, int k) {
   return Floats(k % 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
+// Whether a line needs finite_part. Only AVX2 can find out in less time than it takes to apply it.
+template <Dtype Stored> INLINE bool may_be_nonfinite(const char* line) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i exponent = _mm256_set1_epi16(Stored == FLOAT16 ? 0x7c00 : 0x7f80);
+  const auto half = [&](int k) { return _mm256_loadu_si256((const __m256i*)line + k) & exponent; };
+  const __m256i full = _mm256_cmpeq_epi16(_mm256_max_epu16(half(0), half(1)), exponent);
+  return __builtin_expect(_mm256_movemask_epi8(full), 0);
+#else
+  return true;
+#endif
+}
+
 template <Dtype Stored> INLINE void to_line(char* line, const Floats* x) {
   if constexpr (Stored == FLOAT16) {
     for (int k = 0; k < LINE; ++k) write<uint16_t>(line, k * LANES, LANES, to_half(x[k]));
