@@ -347,9 +347,20 @@ def batch_axes_first(x: Tensor) -> Tensor:
     return x if axes == sorted(axes) else x.permute(axes)
 
 
+# Opens a dual level and closes it. No Python runs in between, and so no other thread either.
+_try_a_dual_level = map(_require("_C._exit_dual_level"), iter(_require("_C._enter_dual_level"), -1))
+
+
 def in_forward_mode() -> bool:
     """Whether ``jvp`` is running, or a ``dual_level`` is open."""
-    return torch.autograd.forward_ad._current_level >= 0
+    is_counted = torch.autograd.forward_ad._current_level >= 0
+    if is_counted or torch.compiler.is_dynamo_compiling():
+        return is_counted
+    try:  # A compiled graph opens its level without counting it. But levels do not nest.
+        next(_try_a_dual_level)
+    except RuntimeError:
+        return True
+    return False
 
 
 def in_functionalize() -> bool:

@@ -111,7 +111,8 @@ def primitive(
         if not recording and internals.is_ordinary(tensors):
             return constant(*args)
         # Looking for tangents is slow, and a recording node with a jvp rule needs no telling.
-        dual = not (recording and jvp) and any(map(internals.has_tangent, tensors))
+        looks = not (recording and jvp) and internals.in_forward_mode()
+        dual = looks and any(map(internals.has_tangent, tensors))
         if unfused and dual and not jvp:
             return unfused(*args)
         if recording or dual:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import autograd
+from torch.autograd import forward_ad
 from torch.func import grad, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -312,3 +314,26 @@ def test_replay_of_bare_ids_weighs_as_the_configs_router_does():
     params, x = pm.init_moe(pm.key(0), config), torch.randn(6, 4)
     y, routing = pm.moe(params, x, config)
     torch.testing.assert_close(pm.moe(params, x, config, router=pm.Replay(routing.experts))[0], y)
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("inner", ["layer", "grad", "autograd"])
+def test_a_dual_level_that_a_compiled_graph_opens_is_seen(inner, device):
+    params, x = random_params(CONFIG, device), randn(5, 8, device=device)
+    direction = torch.randn_like(x)
+
+    def ours(x):
+        return (x + pm.moe(params, x, CONFIG)[0]).square().sum()
+
+    def truth(x):
+        return (x + oracle.layer(params, x, 2)).square().sum()
+
+    def tangent(f, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, direction))).tangent
+
+    expected = tangent(truth if inner == "layer" else grad(truth), x)
+    ways = {"layer": ours, "grad": grad(ours), "autograd": lambda x: autograd.grad(ours(x), x)[0]}
+    with torch._dynamo.config.patch(trace_autograd_ops=inner == "autograd"):
+        x.requires_grad_(inner == "autograd")
+        assert_close(matrix.compiled(tangent, "eager")(ways[inner], x), expected)
