@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, reduce, wraps
-from itertools import takewhile
+from itertools import repeat, takewhile
 from operator import attrgetter, or_
 from types import ModuleType
 from typing import Any, TypeVar
@@ -133,40 +133,42 @@ _Without = _require("_C._ExcludeDispatchKeyGuard")
 _BATCHED = _require("_C.DispatchKeySet")(_require("_C.DispatchKey.FuncTorchBatched"))
 
 
-def vmap_kernel(op: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+def vmap_kernel(
+    op: Callable[..., Any], rule: Callable[..., Any], single: Sequence[int], lists: Sequence[int]
+) -> Callable[..., Any]:
     """The ``FuncTorchBatched`` kernel for a rule ``(size, in_dims, *args) -> (out, out_dims)``.
 
+    ``single`` and ``lists`` are the places of the tensors, and of the lists of them.
     ``torch.library.register_vmap`` makes the same, but treats the arguments as pytrees, which takes
     a third of the host's time for per-example gradients.
     """
 
     def kernel(*args: Any) -> Any:
         innermost = _innermost()  # A _VmapLevel points into it, and does not keep it alive.
-        level, size, is_mapped = innermost.level(), _VmapLevel(innermost).batchSize(), False
-
-        def unwrap(x: Any) -> tuple[Any, Any]:
-            nonlocal is_mapped
-            if isinstance(x, list):
-                pairs = [unwrap(member) for member in x]
-                return [value for value, _ in pairs], [dim for _, dim in pairs]
-            value, dim = _unwrap_batched(x, level) if isinstance(x, Tensor) else (x, None)
-            is_mapped |= dim is not None
-            return value, dim
-
-        def wrap(out: Any, dims: Any) -> Any:
-            if isinstance(out, Tensor):
-                return out if dims is None else _add_batch_dim(out, dims, level)
-            each = dims if isinstance(dims, (tuple, list)) else [dims] * len(out)
-            return type(out)([wrap(*pair) for pair in zip(out, each, strict=True)])
-
-        values, in_dims = unwrap([*args])
+        level, values, is_mapped = innermost.level(), [*args], False
+        in_dims: list[Any] = [None] * len(args)
+        for i in single:
+            if args[i] is not None:
+                values[i], in_dims[i] = _unwrap_batched(args[i], level)
+                is_mapped |= in_dims[i] is not None
+        for i in lists:
+            pairs = [*map(_unwrap_batched, args[i], repeat(level))]
+            values[i], in_dims[i] = [x for x, _ in pairs], [dim for _, dim in pairs]
+            is_mapped |= in_dims[i].count(None) < len(pairs)
         with _Without(_BATCHED):
             if not is_mapped:
                 return op(*args)
-            out, out_dims = rule(size, in_dims, *values)
-        return wrap(out, out_dims)
+            out, out_dims = rule(_VmapLevel(innermost).batchSize(), in_dims, *values)
+        return _wrap(out, out_dims, level)
 
     return kernel
+
+
+def _wrap(out: Any, dims: Any, level: int) -> Any:
+    if isinstance(out, Tensor):
+        return out if dims is None else _add_batch_dim(out, dims, level)
+    each = dims if isinstance(dims, (tuple, list)) else repeat(dims)
+    return type(out)(map(_wrap, out, each, repeat(level)))
 
 
 # torch.func keeps a stack with a level for each running transform, and wraps a tensor once for
@@ -237,7 +239,11 @@ def without_ended(x: Any) -> Any:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether reverse mode tracks ``x`` at any level; ``requires_grad`` speaks for only one."""
-    return any(seen.requires_grad for seen in wrappings(x)) if _is_wrapped(x) else x.requires_grad
+    while _is_wrapped(x):
+        if x.requires_grad and level_of(x) != _ENDED:
+            return True
+        x = _unwrap(x)
+    return x.requires_grad
 
 
 def was_recorded(x: Tensor) -> bool:
@@ -336,15 +342,13 @@ def memory_of(x: Tensor) -> Any:
 
 def batch_axes_first(x: Tensor) -> Tensor:
     """The same with each ``vmap``'s axis in front, outermost first; for ``outside_transforms``."""
-    if not _is_wrapped(x):
-        return x
-    axes = [*range(x.ndim)]
+    front: list[int] = []
     while _is_wrapped(x):
         if _is_batched(x):
             at = _batch_axis(x)
-            axes = [at, *[axis + (axis >= at) for axis in axes]]
+            front = [at, *[axis + (axis >= at) for axis in front]]
         x = _unwrap(x)
-    return x if axes == sorted(axes) else x.permute(axes)
+    return x.movedim(front, [*range(len(front))]) if front else x
 
 
 # Opens a dual level and closes it. No Python runs in between, and so no other thread either.

@@ -91,7 +91,14 @@ def primitive(
     qualified = f"{name}.{_OVERLOAD}"
     _LIBRARY.define(f"{qualified}({signature}")
     op = getattr(getattr(torch.ops.puremoe, name), _OVERLOAD)
-    has_derivative, tensors_in = bool(vjp or jvp or unfused), _tensor_finder(signature)
+    single, lists = _places(signature, "Tensor", "Tensor?"), _places(signature, "Tensor[]")
+    has_derivative = bool(vjp or jvp or unfused)
+
+    def tensors_in(args: Sequence[Any]) -> list[Tensor]:
+        tensors = [args[i] for i in single if args[i] is not None]
+        for i in lists:
+            tensors += args[i]
+        return tensors
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling() or not internals.is_ordinary(tensors := tensors_in(args)):
@@ -125,7 +132,7 @@ def primitive(
         with internals.below_autograd():
             return kernel(*args)
 
-    if vjp and (lists := _places(signature, "Tensor[]")):
+    if vjp and lists:
         apply = _node_with_lists(name, call, constant, vjp, lists)
     else:
         rules = forward or _keep_arguments, vjp, jvp, lends
@@ -139,7 +146,7 @@ def primitive(
     if unfused:  # The older vmap, behind ``is_grads_batched``, loops over single-tensor operations.
         _LIBRARY.impl(qualified, unfused, "Batched")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    _LIBRARY.impl(qualified, internals.vmap_kernel(op, batch), "FuncTorchBatched")
+    _LIBRARY.impl(qualified, internals.vmap_kernel(op, batch, single, lists), "FuncTorchBatched")
     return call
 
 
@@ -238,18 +245,6 @@ class _Modes(NamedTuple):
 def _places(signature: str, *kinds: str) -> list[int]:
     types = [declared.split()[0] for declared in signature.partition(") ->")[0].split(",")]
     return [i for i, kind in enumerate(types) if kind in kinds]
-
-
-def _tensor_finder(signature: str) -> Callable[[Sequence[Any]], list[Tensor]]:
-    single, lists = _places(signature, "Tensor", "Tensor?"), _places(signature, "Tensor[]")
-
-    def tensors_in(args: Sequence[Any]) -> list[Tensor]:
-        tensors = [args[i] for i in single if args[i] is not None]
-        for i in lists:
-            tensors += args[i]
-        return tensors
-
-    return tensors_in
 
 
 def _split(values: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
