@@ -32,6 +32,12 @@ def load(job: str, device: torch.device) -> ModuleType:
     return _load(job, device, requested())
 
 
+def load_both(first: str, second: str, device: torch.device) -> tuple[ModuleType, ModuleType]:
+    """Reading a variable that is not set takes as long as a launch, so this reads it once."""
+    setting = requested()
+    return _load(first, device, setting), _load(second, device, setting)
+
+
 def name(device: torch.device, job: str = "experts") -> str:
     """The name of the backend that ``load`` picks."""
     return _choose(job, device, requested())

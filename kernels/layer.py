@@ -41,12 +41,12 @@ class Backward(NamedTuple):
 
 
 def forward(a: Layer) -> Sequence[Tensor]:
-    first, second = (backend.load(job, a.up.device) for job in ("route", "experts"))
+    first, second = backend.load_both("route", "experts", a.up.device)
     return in_a_row(a, first.forward, second.forward)
 
 
 def backward(b: Backward) -> list[Tensor]:
-    first, second = (backend.load(job, b.pre.device) for job in ("route", "experts"))
+    first, second = backend.load_both("route", "experts", b.pre.device)
     return back_in_a_row(b, first.backward, second.backward)
 
 

@@ -35,13 +35,14 @@ def double(x: Any) -> Any:
     return (x if widest(x.device) == torch.float64 else x.cpu()).double()
 
 
-def is_autocasting(device: torch.device) -> bool:
-    kind = device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind)
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What ``torch.autocast`` casts to on the device of ``x``, if it is on there."""
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # The last is slow.
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def autocast(x: Tensor) -> Tensor:
     """``x`` as ``torch.autocast`` would pass it to a matrix product."""
-    if not is_autocasting(x.device) or x.dtype not in FLOATS[1:]:
-        return x
-    return cast(x, torch.get_autocast_dtype(x.device.type))
+    dtype = autocast_dtype(x)
+    return x if dtype is None or x.dtype not in FLOATS[1:] else cast(x, dtype)

@@ -409,7 +409,8 @@ def saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         for name, x in vars(node).items():
             if type(x) in (list, tuple):
-                yield from [((name, i), y) for i, y in enumerate(x) if type(y) is float]
+                if float in map(type, x):  # Quicker than the loop, and seldom true.
+                    yield from [((name, i), y) for i, y in enumerate(x) if type(y) is float]
             elif name[0] != "_":
                 yield name, x
     else:

@@ -23,9 +23,11 @@ class Current:
 
     def __init__(self, index: int) -> None:
         self.index, self.context, self.before = index, _context(index), c_void_p()
+        self.look = partial(_library().cuCtxGetCurrent, byref(self.before))
 
     def __enter__(self) -> int:
-        _call("cuCtxGetCurrent", byref(self.before))
+        if status := self.look():
+            _fail("cuCtxGetCurrent", status)
         if self.before.value != self.context.value:
             _call("cuCtxSetCurrent", self.context)
         stream: Any = torch.accelerator.current_stream(self.index)
@@ -91,13 +93,11 @@ class TensorMap:
             (c_uint32 * 4)(1, 1, 1, 1),
             *(0, 3, 2, 0),  # No interleaving; swizzle and ask L2 by 128 bytes; zeros out of bounds.
         )
-        self._needs_mending, self._pointer = is_small and _version() <= 13010, -1
+        self._needs_mending, self.pointer = is_small and _version() <= 13010, -1
 
     def point_at(self, pointer: int) -> None:
-        if pointer == self._pointer:  # A weight stays where it is.
-            return
         _call("cuTensorMapEncodeTiled", *self._head, c_void_p(pointer), *self._layout)
-        self._pointer = pointer
+        self.pointer = pointer
         if self._needs_mending:
             # Drivers up to 13.1 set a bit that can fault on a tensor under 128 KiB. CUTLASS and
             # Triton clear it too.

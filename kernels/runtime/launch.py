@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def launch(
     """
     if blocks == 0:
         return
-    params = (ctypes.c_char_p * len(args))(*map(_pack, args))
+    params = _pointers(len(args))(*map(_pack, args))
     with driver.Current(device.index) as stream:
         handle = function(kernel, device.index)
         driver.launcher(handle, blocks, threads, 0, params, early=False)(stream)
@@ -53,6 +53,12 @@ def function(kernel: Kernel, index: int, shared_bytes: int = 0) -> ctypes.c_void
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@cache
+def _pointers(count: int) -> Any:
+    """ctypes would make this class anew after each garbage collection."""
+    return ctypes.c_char_p * count
 
 
 _integer, _double = struct.Struct("q").pack, struct.Struct("d").pack

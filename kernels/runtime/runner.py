@@ -1,6 +1,7 @@
 """Build a program on first use, and from then on only allocate, fill in pointers and launch."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial, wraps
 from itertools import accumulate
@@ -69,12 +70,13 @@ class Runner:
     ) -> None:
         self.current = driver.Current(device.index)
         self.lock = Lock()  # The launches and the context keep state of their own.
+        numbers: list[Any] = []
         with self.current:
-            self.launches = [_Loaded(step, program.card, device.index) for step in program.launches]
+            self.launches = [_Loaded(x, program, numbers, device.index) for x in program.launches]
         self.is_single = isinstance(results, Buffer)
         returned = [results] if isinstance(results, Buffer) else results
         self.returned = [buffer.slot for buffer in returned]
-        self.unset = [0] * (len(program.buffers) - given)
+        self.rest = [0] * (len(program.buffers) - given) + numbers
 
         scratch = [buffer for buffer in program.buffers[given:] if buffer.slot not in self.returned]
         small = [buffer for buffer in scratch if buffer.nbytes <= _SMALL_BYTES]
@@ -91,22 +93,23 @@ class Runner:
             if users and buffer in large:
                 users[-1].frees.append(buffer.slot)
 
-    def __call__(self, given: Sequence[Tensor | None], pointers: list[int]) -> Any:
+    def __call__(self, given: Sequence[Tensor | None], table: list[Any]) -> Any:
         live = {slot: new() for slot, new in self.at_start}
-        pointers += self.unset
+        table += self.rest
         if self.in_arena:
             arena = self.new_arena()
             base = arena.data_ptr()
             for slot, start in self.in_arena:
-                pointers[slot] = base + start
+                table[slot] = base + start
         with self.lock, self.current as stream:
             for step in self.launches:
                 for slot, new in step.allocates:
                     live[slot] = tensor = new()
-                    pointers[slot] = tensor.data_ptr()
-                # Torch's allocator tends to hand the same blocks back.
-                if step.pick(pointers) != step.picked:
-                    step.point_at(pointers)
+                    table[slot] = tensor.data_ptr()
+                for tensor_map, slot in step.maps:
+                    if table[slot] != tensor_map.pointer:  # A weight stays where it is.
+                        tensor_map.point_at(table[slot])
+                step.fill(*step.pick(table))
                 step.launch(stream)
                 for slot in step.frees:
                     del live[slot]
@@ -120,51 +123,46 @@ def _allocator(
 
 
 class _Loaded:
-    """A step with everything filled in but its pointers."""
+    """A step whose parameters are picked from a table: the buffers' pointers, and then ``numbers``.
 
-    def __init__(self, step: Launch, card: Card, index: int) -> None:
+    It adds its own to those.
+    """
+
+    def __init__(self, step: Launch, program: Program, numbers: list[Any], index: int) -> None:
         params: Sequence[Any]
         if isinstance(step.kernel, launch.Kernel):
             threads, shared = step.options["threads"], step.options["shared"]
             function, params = launch.function(step.kernel, index, shared), step.args
-            early = card.capability >= (9, 0)  # See ``await_previous_kernel``.
+            early = program.card.capability >= (9, 0)  # See ``await_previous_kernel``.
         else:
-            binary, params = binaries.fit(step, card)
+            binary, params = binaries.fit(step, program.card)
             threads, shared = 32 * binary.metadata.num_warps, binary.metadata.shared
             function, early = driver.load(binary.asm["cubin"], binary.name, shared, index), False
 
         # A 32-bit parameter reads the low half of its word.
         members = [param if type(param) is tuple else (param,) for param in params]
-        self.words = (ctypes.c_int64 * sum(map(len, members)))()
-        self.params = (ctypes.c_void_p * len(params))()
-        self.launch = driver.launcher(function, step.blocks, threads, shared, self.params, early)
-        self.pointers: list[tuple[int, int]] = []
+        words = (ctypes.c_int64 * sum(map(len, members)))()
+        addresses = (ctypes.c_void_p * len(params))()
         self.maps: list[tuple[driver.TensorMap, int]] = []
-        word = 0
+        places: list[int] = []
+        layout = ""
         for i, values in enumerate(members):
-            self.params[i] = ctypes.addressof(self.words) + 8 * word
+            addresses[i] = ctypes.addressof(words) + 8 * len(places)
             for value in values:
                 if isinstance(value, Map):
                     is_small = value.buffer.nbytes < 128 << 10
                     tensor_map = driver.TensorMap(value.shape, value.strides, is_small)
                     self.maps.append((tensor_map, value.buffer.slot))
-                    self.params[i] = tensor_map.address
-                elif isinstance(value, Buffer):
-                    self.pointers.append((word, value.slot))
-                elif isinstance(value, float):
-                    ctypes.c_double.from_buffer(self.words, 8 * word).value = value
+                    addresses[i] = tensor_map.address
+                    value = value.buffer
+                if isinstance(value, Buffer):
+                    places.append(value.slot)
                 else:
-                    self.words[word] = value or 0
-                word += 1
-        self.slots = {slot for _, slot in (*self.pointers, *self.maps)}
-        self.pick, self.picked = itemgetter(*self.slots), None
+                    places.append(len(program.buffers) + len(numbers))
+                    numbers.append(0 if value is None else value)
+                layout += "d" if isinstance(value, float) else "q"
+        self.slots, self.pick = {*places}, itemgetter(*places)
+        self.fill = partial(struct.Struct(layout).pack_into, words, 0)
+        self.launch = driver.launcher(function, step.blocks, threads, shared, addresses, early)
         self.allocates: list[tuple[int, Allocator]] = []
         self.frees: list[int] = []
-
-    def point_at(self, pointers: list[int]) -> None:
-        self.picked = None
-        for word, slot in self.pointers:
-            self.words[word] = pointers[slot]
-        for tensor_map, slot in self.maps:
-            tensor_map.point_at(pointers[slot])
-        self.picked = self.pick(pointers)

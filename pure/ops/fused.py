@@ -217,5 +217,7 @@ def vjp_through(unfused: Rule) -> Rule:
 
 
 def spread(grads: Sequence[Any], places: Sequence[int], length: int) -> list[Any]:
-    found = dict(zip(places, grads, strict=True))
-    return [found.get(i) for i in range(length)]
+    found = [None] * length
+    for i, g in zip(places, grads, strict=True):
+        found[i] = g
+    return found

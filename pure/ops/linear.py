@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import dense, gram
-from puremoe.kernels.precision import cast, is_autocasting, wide
+from puremoe.kernels.precision import autocast_dtype, cast, wide
 from puremoe.pure.primitive import Operation, Tally, fold_batch, primitive
 
 
@@ -51,7 +51,7 @@ def _vjp(needs: Sequence[Any], g: Tensor, x: Tensor, weight: Tensor, _: Any) -> 
         if gram.pays(a.shape[-2], *weight.shape[-2:]):
             needs[1].total, needs = outer_squares(a, b), (needs[0], False)
     # The primitive costs the host more, and is needed only to keep autocast out.
-    product = matmul if is_autocasting(g.device) else torch.matmul
+    product = torch.matmul if autocast_dtype(g) is None else matmul
     return [
         dense.input_gradient(product, g, weight, x.dtype) if needs[0] else None,
         dense.weight_gradient(product, g, x, weight.ndim - 2, weight.dtype) if needs[1] else None,

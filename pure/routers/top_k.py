@@ -71,10 +71,10 @@ class TopK(Scoring):
 
     def check(self, num_experts: int) -> None:
         """Raise if these settings are impossible with so many experts."""
-        fail = Checker("TopK").fail
         check_k("TopK", self.k, num_experts)
         if self.groups is None or self.keep_groups is None:
             return
+        fail = Checker("TopK").fail
         if num_experts % self.groups:
             raise fail(f"groups is {self.groups}, which does not divide {num_experts} experts")
         if self.keep_groups * num_experts // self.groups < self.k:
