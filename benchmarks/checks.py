@@ -5,6 +5,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from itertools import cycle
 from typing import Any
 from unittest import mock
 
@@ -20,6 +21,8 @@ from puremoe.transforms import capture, recompute
 from puremoe.transforms.replay import Replay
 
 LAYERS = 4
+
+Training = tuple[Callable[..., Any], tuple[Any, ...]]  # A step, and its arguments.
 
 
 def graph_row(
@@ -43,24 +46,24 @@ def graph_rows() -> Iterator[dict[str, Any]]:
     scale = 2.0
     yield graph_row("`x * scale`", lambda x: x * scale, (torch.ones(8, device="cuda"),), ())
 
-    size = {name: values[1] for name, values in SIZES.items()}
-    recipe, key = (
-        train.Recipe(0, size.pop("batch"), size.pop("context"), 1e-3),
-        pm.key(0, device="cuda"),
-    )
-    params, memory = init(key, model := Model(**size))
-    adam = pm.adamw(pm.cosine_schedule(1e-3, total_steps=100), max_grad_norm=1.0)
-    windows = torch.randint(256, (recipe.batch, recipe.context + 1), device="cuda")
-    args, step = (
-        (params, adam.init(params), memory, windows, key),
-        train.make_step(model, recipe, adam),
-    )
+    step, args = model_step(remat=False)
     step(*args)  # Compiles the kernels.
     yield graph_row("`puremoe train`'s step", step, args, (0, 1))
 
 
-def remat_row(name: str, shape: Shape, *, graph: bool) -> dict[str, Any]:
-    """A training step of residual layers, each under ``remat``, with and without the check."""
+def model_step(*, remat: bool) -> Training:
+    """That of ``puremoe train`` on a GPU."""
+    size = {name: values[1] for name, values in SIZES.items()}
+    recipe = train.Recipe(0, size.pop("batch"), size.pop("context"), 1e-3)
+    key, model = pm.key(0, device="cuda"), Model(**size, remat=remat)
+    params, memory = init(key, model)
+    adam = pm.adamw(pm.cosine_schedule(1e-3, total_steps=100), max_grad_norm=1.0)
+    windows = torch.randint(256, (recipe.batch, recipe.context + 1), device="cuda")
+    return train.make_step(model, recipe, adam), (params, adam.init(params), memory, windows, key)
+
+
+def layers_step(shape: Shape) -> Training:
+    """That of residual layers, each under ``remat``."""
     config = pm.MoEConfig(shape.dim, shape.hidden, shape.experts, pm.TopK(shape.k))
     kind: Any = {"device": "cuda", "dtype": torch.bfloat16}
     params = [
@@ -70,7 +73,7 @@ def remat_row(name: str, shape: Shape, *, graph: bool) -> dict[str, Any]:
         pm.adamw(1e-5, state_dtype=torch.bfloat16),
         torch.randn(shape.tokens, shape.dim, **kind),
     )
-    state, block = adam.init(params), pm.remat(lambda layer, x: x + pm.moe(layer, x, config)[0])
+    block = pm.remat(lambda layer, x: x + pm.moe(layer, x, config)[0])
 
     def loss(params: Any, x: Tensor) -> Tensor:
         for layer in params:
@@ -80,21 +83,29 @@ def remat_row(name: str, shape: Shape, *, graph: bool) -> dict[str, Any]:
     def step(params: Any, state: Any, x: Tensor) -> Any:
         return adam.step(params, pm.value_and_grad(loss)(params, x)[1], state, donate=True)
 
+    return step, (params, adam.init(params), x)
+
+
+def remat_row(name: str, training: Training, *, graph: bool) -> dict[str, Any]:
+    """A step with and without the check, in turns for ten seconds."""
+    step, args = training
     steps = {on: pm.cuda_graph(step, donate=(0, 1)) if graph else step for on in (False, True)}
     times: dict[bool, list[float]] = {False: [], True: []}
-    for on in [False, True, True, False] * (50 if shape.dim > 512 else 100):
+    for on in cycle([False, True, True, False]):
+        if sum(times[False][2:] + times[True][2:]) > 10_000:  # The first runs compile and record.
+            break
         with (
             nullcontext() if on else mock.patch.object(recompute, "Witness", lambda *_, **__: None)
         ):
             torch.cuda.synchronize()
             start = time.perf_counter()
-            steps[on](params, state, x)
+            steps[on](*args)
             torch.cuda.synchronize()
             times[on].append(1e3 * (time.perf_counter() - start))
     off, on = (statistics.median(runs) for runs in times.values())
     run = "captured" if graph else "eager"
     return {
-        "Layer": name,
+        "Step": name,
         "Run": run,
         "Unchecked, ms": off,
         "Checked, ms": on,
@@ -102,12 +113,19 @@ def remat_row(name: str, shape: Shape, *, graph: bool) -> dict[str, Any]:
     }
 
 
+def remat_rows() -> Iterator[dict[str, Any]]:
+    for graph in True, False:
+        yield remat_row("`puremoe train --remat`", model_step(remat=True), graph=graph)
+    for name in "qwen3", "fine":
+        yield remat_row(name, layers_step(LARGE[name]), graph=False)
+    for graph in True, False:
+        yield remat_row("small", layers_step(SMALL), graph=graph)
+
+
 def main() -> None:
     print(torch.cuda.get_device_name(), f"with torch {torch.__version__}")
     print_table(graph_rows())
-    cases = [(name, LARGE[name], False) for name in ("qwen3", "fine")]
-    cases += [("small", SMALL, graph) for graph in (False, True)]
-    print_table(remat_row(name, shape, graph=graph) for name, shape, graph in cases)
+    print_table(remat_rows())
 
 
 if __name__ == "__main__":
