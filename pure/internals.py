@@ -404,19 +404,30 @@ def resume(stack: Sequence[Any]) -> Iterator[None]:
             _pop_level()
 
 
-def saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
-    """The named operands that a node of autograd holds for its backward pass, with no hook run."""
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
+def saved_by(nodes: Sequence[Any]) -> dict[tuple[int, Any], Any]:
+    """The operands that nodes of autograd hold, by position and name, with no hook run."""
+    found: dict[tuple[int, Any], Any] = {}
+    for i, node in enumerate(nodes):
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):
+            for name in _saved_names(type(node)):
+                x = getattr(node, name)
+                found[i, name] = x.data if type(x) is _SavedTensor else x
+            continue
         for name, x in vars(node).items():
             if type(x) in (list, tuple):
                 if float in map(type, x):  # Quicker than the loop, and seldom true.
-                    yield from [((name, i), y) for i, y in enumerate(x) if type(y) is float]
+                    found |= {(i, (name, j)): y for j, y in enumerate(x) if type(y) is float}
             elif name[0] != "_":
-                yield name, x
-    else:
-        for name in _saved_names(node.__class__):
-            x = getattr(node, name)
-            yield name, x.data if type(x) is _SavedTensor else x
+                found[i, name] = x
+    return found
+
+
+def saved_as(node: Any, name: Any) -> Any:
+    """One of those by its name, or ``None``."""
+    x: Any = getattr(node, name if type(name) is str else name[0], None)
+    if type(name) is tuple:
+        return dict(enumerate(x)).get(name[1]) if type(x) in (list, tuple) else None
+    return x.data if type(x) is _SavedTensor else x
 
 
 _SavedTensor = _require("_C._autograd.SavedTensor")
@@ -424,7 +435,9 @@ _SavedTensor = _require("_C._autograd.SavedTensor")
 
 @cache
 def _saved_names(kind: Any) -> list[str]:
+    """Less those of results, and of what is never a number or a tensor."""
     names = [x for x in dir(kind) if x.startswith("_saved_") and "result" not in x]
+    names = [x for x in names if not x.endswith(("_sym_sizes", "_scalar_type"))]
     return [f"_raw{x}" if hasattr(kind, f"_raw{x}") else x for x in names]
 
 

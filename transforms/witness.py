@@ -83,14 +83,16 @@ class Witness:
                 self._compare(internals.batch_axes_first(outputs[i]), self.results[i])
             # A run with other operations, such as a sum in another order, has only its results.
             if (before := self.constants.get(record.operations)) is not None:
-                self._compare_constants(before, _constants(record))
+                places, nodes = [*before[0], *before[1]], record.nodes
+                saved = {(i, name): internals.saved_as(nodes[i], name) for i, name in places}
+                self._compare_constants(before, _constants(saved))
 
     def _note(self, record: Record) -> dict[Any, Tensor]:
         """Keep a level's constants, and return the tensors among them."""
         self.reached |= record.reached
         if record.operations in self.constants:
             return {}
-        found = self.constants[record.operations] = _constants(record)
+        found = self.constants[record.operations] = _constants(internals.saved_by(record.nodes))
         return found[1]
 
     def _compare_constants(self, before: Constants, now: Constants) -> None:
@@ -115,21 +117,20 @@ class Witness:
                 require(is_near, self.message)
 
 
-def _constants(record: Record) -> Constants:
+def _constants(saved: dict[Any, Any]) -> Constants:
     numbers: dict[Any, float] = {}
     tensors: dict[Any, Tensor] = {}
-    for i, node in enumerate(record.nodes):
-        for name, x in internals.saved_by(node):
-            if isinstance(x, (int, float)):
-                numbers[i, name] = x
-            elif isinstance(x, Tensor) and not x.requires_grad:
-                if type(x := internals.unwrapped(x)) not in (Tensor, torch.nn.Parameter):
-                    continue
-                if x.ndim or not x.is_cpu or x.is_complex() or internals.dispatch_modes():
-                    tensors[i, name] = x
-                else:
-                    with internals.outside_transforms():
-                        numbers[i, name] = float(x.detach())
+    for place, x in saved.items():
+        if isinstance(x, (int, float)):
+            numbers[place] = x
+        elif x is not None and isinstance(x, Tensor) and not x.requires_grad:
+            if type(x := internals.unwrapped(x)) not in (Tensor, torch.nn.Parameter):
+                continue
+            if x.ndim or not x.is_cpu or x.is_complex() or internals.dispatch_modes():
+                tensors[place] = x
+            else:
+                with internals.outside_transforms():
+                    numbers[place] = float(x.detach())
     return numbers, tensors
 
 
