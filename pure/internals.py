@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import is_differentiable
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -107,7 +109,7 @@ def primal(x: Tensor) -> Tensor:
 
 def has_tangent(x: Tensor) -> bool:
     """Whether forward mode is tracking ``x`` at the current level."""
-    return x.is_floating_point() and _unpack_dual(x, 0)[1] is not None
+    return is_differentiable(x) and _unpack_dual(x, 0)[1] is not None
 
 
 def run_while_tracing(f: F) -> F:
@@ -194,6 +196,7 @@ _interpreters = _require("_C._functorch.get_interpreter_stack")
 _pop_level = _require("_C._functorch.pop_dynamic_layer_stack")
 _push_level = _require("_C._functorch.push_dynamic_layer_stack")
 _GRAD = _require("_C._functorch.TransformType.Grad")
+_JVP = _require("_C._functorch.TransformType.Jvp")
 _GradLevel = _require("_C._functorch.CGradInterpreterPtr")
 _FUNCTIONALIZE = _require("_C._functorch.TransformType.Functionalize")
 _require("autograd.forward_ad._current_level")
@@ -253,7 +256,7 @@ def was_recorded(x: Tensor) -> bool:
 
 def was_tracked(x: Tensor) -> bool:
     """Whether ``x`` may have had a derivative in either mode."""
-    return (x.is_floating_point() or x.is_complex()) and (_is_wrapped(x) or x.requires_grad)
+    return is_differentiable(x) and (_is_wrapped(x) or x.requires_grad)
 
 
 def is_recorded_outside(x: Tensor) -> bool:
@@ -261,12 +264,17 @@ def is_recorded_outside(x: Tensor) -> bool:
     return is_recorded(_unwrap(x)) if _is_wrapped(x) and not _is_batched(x) else is_recorded(x)
 
 
-def may_be_dual(x: Tensor) -> bool:
+def may_be_recorded(x: Tensor) -> bool:
+    """``is_recorded``; or it may have a tangent, and then only that may be."""
+    if is_recorded(x):
+        return True
+    if not (in_forward_mode() and is_differentiable(x)):
+        return False
     if not transforms_active():
         return has_tangent(x)
-    forward = {level.level() for level in _interpreters() if level.key() != _GRAD}
-    seen = [y for y in wrappings(x) if _is_wrapped(y) and not _is_batched(y)]
-    return x.is_floating_point() and any(level_of(y) in forward for y in seen)
+    # The tangents of a plain dual_level may lie at any level.
+    forward = jvp_levels()
+    return not forward or any(level_of(y) in forward for y in wrappings(x))
 
 
 def stage(x: Tensor) -> tuple[int, ...]:
@@ -367,6 +375,10 @@ def in_forward_mode() -> bool:
     return False
 
 
+def jvp_levels() -> list[int]:
+    return [level.level() for level in _interpreters() or () if level.key() == _JVP]
+
+
 def in_functionalize() -> bool:
     return any(level.key() == _FUNCTIONALIZE for level in _interpreters() or ())
 
@@ -409,7 +421,7 @@ def saved_by(nodes: Sequence[Any]) -> dict[tuple[int, Any], Any]:
     found: dict[tuple[int, Any], Any] = {}
     for i, node in enumerate(nodes):
         if not isinstance(node, torch.autograd.function.BackwardCFunction):
-            for name in _saved_names(type(node)):
+            for name in _saved_names(node.__class__):
                 x = getattr(node, name)
                 found[i, name] = x.data if type(x) is _SavedTensor else x
             continue

@@ -111,6 +111,12 @@ def compiled(f, backend="aot_eager"):
     return torch.compile(f, fullgraph=True, backend=backend)
 
 
+def dual_tangent(f, x, direction):
+    """What `jvp` gives second, by a `dual_level`."""
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, direction))).tangent
+
+
 def through_backward(loss, a, b):
     args = tracked((a, b))
     loss(*args).backward()

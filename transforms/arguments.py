@@ -53,10 +53,6 @@ def _holds_tensor(x: Any) -> bool:
     return False
 
 
-def is_differentiable(x: Any) -> bool:
-    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-
-
 def leaf_name(index: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """What the caller would call that leaf of ``(args, kwargs)``."""
     return (tree.paths(args, "args") + tree.paths(kwargs, "kwargs"))[index]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import is_differentiable
 from puremoe.pure import tree
 from puremoe.pure.frozen import mark_frozen
 from puremoe.pure.tree import Tree
@@ -13,7 +14,6 @@ from puremoe.pure.weights import fixed_leaves
 from puremoe.transforms.arguments import (
     as_positions,
     check_callable,
-    is_differentiable,
     resolve,
     take_tensors,
 )

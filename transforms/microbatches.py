@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast, widest
+from puremoe.kernels.precision import cast, is_differentiable, widest
 from puremoe.pure import internals, tree
 from puremoe.pure.assertion import gradient_provided
 from puremoe.pure.checks import Checker
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
 from puremoe.pure.weights import fixed_leaves
-from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable
+from puremoe.transforms.arguments import batch_size, check_callable
 
 _check = Checker("accumulate")
 
@@ -122,7 +122,7 @@ def _without_empty(
 
 
 def _may_get_gradient(x: Any) -> bool:
-    return is_differentiable(x) and (torch.compiler.is_compiling() or internals.is_recorded(x))
+    return is_differentiable(x) and (torch.compiler.is_compiling() or internals.may_be_recorded(x))
 
 
 class _Mean:

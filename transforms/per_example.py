@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from puremoe.kernels import backend
-from puremoe.kernels.precision import cast, wide
+from puremoe.kernels.precision import cast, is_differentiable, wide
 from puremoe.kernels.reference.adam import clip_factor, root
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import Checker, dtensor_problem
@@ -17,7 +17,7 @@ from puremoe.pure.optim.recipe import check_scalar
 from puremoe.pure.optim.rules import Scalar
 from puremoe.pure.sharding.mesh import frames
 from puremoe.pure.tree import Tree
-from puremoe.transforms.arguments import batch_size, check_callable, is_differentiable, take_tensors
+from puremoe.transforms.arguments import batch_size, check_callable, take_tensors
 from puremoe.transforms.gradients import (
     check_differentiable,
     scalar_of,

@@ -65,8 +65,9 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 def may_recompute() -> bool:
-    # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none.
-    if internals.in_forward_mode() and not internals.innermost_grads():
+    # A jvp rule of an autograd.Function hides its work from an outer jvp, so there is none. And a
+    # plain dual_level may have been opened within the innermost grad.
+    if internals.in_forward_mode() and not (internals.innermost_grads() and internals.jvp_levels()):
         return False
     return torch.is_grad_enabled() and not internals.in_functionalize()
 

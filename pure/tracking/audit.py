@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from puremoe.kernels.precision import is_differentiable
 from puremoe.kernels.reference.sketch import sketch
 from puremoe.kernels.runtime.communication import can_read
 from puremoe.kernels.runtime.process_groups import channel
@@ -30,9 +31,9 @@ _notes: dict[str, list[Note]] = {}  # By a line's key.
 def note(x: Tensor, keys: Iterable[str], label: str) -> None:
     """The plain tensor ``x`` is taken for replicated along those lines."""
     audited = [_notes[key] for key in keys if key in _notes]
-    if not audited or not x.is_floating_point() or not x.numel() or not can_read(x):
+    if not audited or not is_differentiable(x) or not x.numel() or not can_read(x):
         return
-    sums = sketch(x)
+    sums = sketch(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x)
     sums = sums * torch.arange(len(sums), device=x.device).cos()
     numbers = F.pad(sums, (0, -len(sums) % _WIDTH)).view(-1, _WIDTH).sum(0)
     for notes in audited:

@@ -62,10 +62,7 @@ def summed(g: Tensor, keys: Sequence[str], label: str) -> Tensor:
 
 
 def may_get_gradient(x: Tensor) -> bool:
-    """In forward mode it may be only the tangent that does."""
-    if not torch.is_grad_enabled():
-        return False
-    return internals.is_recorded(x) or (internals.in_forward_mode() and internals.may_be_dual(x))
+    return torch.is_grad_enabled() and internals.may_be_recorded(x)
 
 
 def _summed(keys: str, may_share: bool) -> str:

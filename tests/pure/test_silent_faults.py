@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import autograd
-from torch.autograd import forward_ad
 from torch.func import grad, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -328,12 +327,9 @@ def test_a_dual_level_that_a_compiled_graph_opens_is_seen(inner, device):
     def truth(x):
         return (x + oracle.layer(params, x, 2)).square().sum()
 
-    def tangent(f, x):
-        with forward_ad.dual_level():
-            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, direction))).tangent
-
-    expected = tangent(truth if inner == "layer" else grad(truth), x)
+    expected = matrix.dual_tangent(truth if inner == "layer" else grad(truth), x, direction)
     ways = {"layer": ours, "grad": grad(ours), "autograd": lambda x: autograd.grad(ours(x), x)[0]}
     with torch._dynamo.config.patch(trace_autograd_ops=inner == "autograd"):
         x.requires_grad_(inner == "autograd")
-        assert_close(matrix.compiled(tangent, "eager")(ways[inner], x), expected)
+        actual = matrix.compiled(matrix.dual_tangent, "eager")(ways[inner], x, direction)
+    assert_close(actual, expected)

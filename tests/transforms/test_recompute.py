@@ -145,6 +145,25 @@ def test_dual_numbers_inside():
     close(pm.remat(slope)(x), x * x.cos())
 
 
+WITH_A_DUAL = {
+    "closure": lambda x, dual: pm.remat(lambda x: (x * dual).sin())(x),
+    "argument": lambda x, dual: pm.remat(lambda x, y: (x * y).sin())(x, dual),
+    "scan": lambda x, dual: pm.scan(lambda x, _: ((x * dual).sin(), ()), x, (), length=1)[0],
+}
+
+
+@pytest.mark.transforms
+@pytest.mark.parametrize("name", [*GRADIENTS][:-1])  # torch has no duals directly under vmap.
+@pytest.mark.parametrize("way", WITH_A_DUAL)
+def test_a_dual_level_between_a_gradient_and_remat(name, way):
+    gradient, x, y, direction = GRADIENTS[name], randn(3), randn(3), randn(3)
+
+    def slope(f):
+        return lambda x: matrix.dual_tangent(lambda y: (f(x, y) + x * y).sum(), y, direction)
+
+    close(gradient(slope(WITH_A_DUAL[way]))(x), grad(slope(lambda x, y: (x * y).sin()))(x))
+
+
 @pytest.mark.transforms
 @each_gradient
 def test_keys(gradient):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.func import grad, grad_and_value
 
+from puremoe.kernels.precision import is_differentiable
 from puremoe.pure import tree
 from puremoe.pure.sharding.mesh import Mesh, group_of
 from puremoe.pure.sharding.simulated import simulated_mesh
@@ -33,7 +34,7 @@ def check_gradients(
         loss: A function for ``shard_map`` that returns a replicated scalar.
         mesh: Only its shape is used: the check is always simulated.
         args: Whole values, laid out by ``in_specs``.
-        argnums: The arguments whose floating-point leaves are checked.
+        argnums: The arguments whose floating-point and complex leaves are checked.
         reference: The same loss written for one device, to take the truth from instead. It also
             finds a missing ``psum`` that changes the function but leaves the loss replicated.
         tolerance: The error allowed, relative to the leaf's largest gradient. By default the
@@ -103,9 +104,7 @@ def _chosen_leaves(args: tuple[Any, ...], argnums: int | tuple[int, ...]) -> lis
         raise ValueError(f"{_WHO}: argnums is {argnums}, but there are {len(args)} arguments")
     owned = [(number, x) for number, arg in enumerate(args) for x in tree.leaves(arg)]
     chosen = [
-        i
-        for i, (number, x) in enumerate(owned)
-        if number in numbers and isinstance(x, Tensor) and x.is_floating_point()
+        i for i, (number, x) in enumerate(owned) if number in numbers and is_differentiable(x)
     ]
     if not chosen:
         raise ValueError(f"{_WHO}: argnums={argnums} selects no floating-point tensor")

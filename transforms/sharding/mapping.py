@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import is_differentiable
 from puremoe.pure import internals, tracking
 from puremoe.pure.assertion import gradient_provided
 from puremoe.pure.sharding.mesh import Mesh, call_on_shards
@@ -139,6 +140,6 @@ def _varies(x: Tensor, axes: Axes) -> bool:
 
 
 def _may_get_gradient(x: Tensor) -> bool:
-    # Under vmap, requires_grad is False even while an outer transform records.
-    hidden = internals.transforms_active() and (x.is_floating_point() or x.is_complex())
+    # requires_grad is False under vmap while an outer transform records, or if only a tangent is.
+    hidden = (internals.transforms_active() or internals.in_forward_mode()) and is_differentiable(x)
     return torch.is_grad_enabled() and (x.requires_grad or hidden)

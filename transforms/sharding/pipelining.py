@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from puremoe.kernels.precision import is_differentiable
 from puremoe.pure import internals, tracking, tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.sharding.collectives import ppermute, psum, unshard
 from puremoe.pure.sharding.mesh import Axis, Group, frames, group_of
 from puremoe.pure.sharding.specs import known_spec, leaf_names, regroup
 from puremoe.pure.tree import Tree
-from puremoe.transforms.arguments import check_callable, is_differentiable, take_tensors
+from puremoe.transforms.arguments import check_callable, take_tensors
 from puremoe.transforms.recompute import remat
 
 _check = Checker("pipeline")

@@ -96,6 +96,16 @@ def test_what_only_seems_replicated(world, wrap):
 
 
 @on("gloo")
+def test_a_complex_value_that_only_seems_replicated(world):
+    def loss(w, x):
+        return pm.psum((w * (1 + 1j * (world.rank // 2)) * x).real.sum(), "a")
+
+    f = mapped(world, grad(loss), (P(), P("a")), P("a"), check_replicated=False)
+    with pytest.raises(ValueError, match="seems replicated"):
+        f(torch.ones(2, dtype=torch.complex64), torch.ones(4))
+
+
+@on("gloo")
 def test_a_norm_of_shards_that_no_mesh_knows_of(world):
     mine = torch.tensor([3.0 + world.rank // 2])
 

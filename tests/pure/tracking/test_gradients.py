@@ -165,6 +165,7 @@ ODD = {
     "broadcast": lambda w, x, vary: torch.mul(*torch.broadcast_tensors(w, x)),
     "a tangent": lambda w, x, vary: jvp(torch.sin, (x,), (w.expand(x.shape),))[1],
     "a primal": lambda w, x, vary: jvp(torch.sin, (w.repeat(len(x), 1),), (x,))[1],
+    "a dual's tangent": lambda w, x, vary: matrix.dual_tangent(x.mul, w.detach(), w),
 }
 
 
@@ -181,6 +182,38 @@ def test_however_a_replicated_value_meets_a_varying_one(world, name):
     expected = autograd(lambda w, x: f(w, x, lambda w: w).sin().sum(), w, x)
     specs = P(), P("dp")
     assert_close(mapped(world, grad(loss, BOTH), specs, specs)(w, x), expected)
+
+
+COLLECTIVES = {
+    "psum": lambda x: pm.psum(x, "dp"),
+    "pmean": lambda x: pm.pmean(x, "dp"),
+    "all_gather": lambda x: pm.all_gather(x, "dp", dim=0),
+    "unshard": lambda x: pm.unshard(x, "dp", dim=0),
+    "psum_scatter": lambda x: pm.psum_scatter(x, "dp", dim=0),
+    "all_to_all": lambda x: pm.all_to_all(x, "dp", split_dim=0, concat_dim=0),
+    "ppermute": lambda x: pm.ppermute(x, "dp", [(0, 1), (1, 0)]),
+}
+
+
+@on("simulated", "gloo")
+def test_a_complex_value_has_the_derivatives_of_its_two_parts(world):
+    x, u = (torch.view_as_complex(draw(world, 4, 2)) for _ in range(2))
+
+    def derivatives(collective, x, u):
+        def f(x):
+            return collective(x.conj()).square().sum() * x
+
+        def loss(x):
+            return pm.psum((f(x) * u).real.sum(), "dp")
+
+        return jvp(f, (x,), (u,))[1], grad(loss)(x)
+
+    def in_parts(collective, x):
+        return collective(x.real) + 1j * collective((-1j * x).real)
+
+    for collective in COLLECTIVES.values():
+        ways = [partial(derivatives, f) for f in (collective, partial(in_parts, collective))]
+        assert_close(*(mapped(world, f, P("dp"), P("dp"))(x, u) for f in ways))
 
 
 @on("simulated", "gloo")

@@ -80,3 +80,17 @@ def test_a_gradient_that_cancels_to_zero_is_no_mistake():
         residues.append(torch.func.grad(nll)(params, x)["shift"].abs())
         pm.check_gradients(loss, MESH, params, x, in_specs=(P(), P("dp")), reference=nll)
     assert 0 < max(residues) < 1e-5
+
+
+def test_a_complex_leaf_is_checked():
+    def loss(params, x):
+        return pm.psum((params["real"] * params["complex"] * x).real.sum(), "dp")
+
+    def reference(params, x):
+        return (params["real"] * params["complex"].detach() * x).real.sum()
+
+    params = {"real": torch.ones(()), "complex": torch.tensor(1 + 2j)}
+    with pytest.raises(AssertionError, match=r"complex.*off by"):
+        pm.check_gradients(
+            loss, MESH, params, torch.ones(8), in_specs=(P(), P("dp")), reference=reference
+        )
