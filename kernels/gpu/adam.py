@@ -47,7 +47,6 @@ def _step(
 ) -> None:
     grads, _, mu, nu, residual = table.inputs
     device, slots = grads[0].device, bool(mu) + 2 * bool(nu) + 4 * bool(residual)
-    code = kernel(name, chunk, *dtypes(table.inputs), slots)
     # Scalars on the host travel behind the table, as bytes. The kernel finds others in memory.
     parts, size = [table.data, more], len(table.data) + len(more)
     places: list[int | Tensor | None] = []
@@ -58,6 +57,7 @@ def _step(
             size += len(part)
         else:
             places.append(x if x is None else x.to(device).contiguous())
+    code = kernel(name, chunk, _room(size), *dtypes(table.inputs), slots)
     memory, parcel = _send(b"".join(parts), code, device)
     start, (leaves, chunks) = _address(memory), extent(table.data, chunk)
     pointers = [start + x if isinstance(x, int) else _address(x) for x in places]
@@ -69,7 +69,7 @@ def _step(
 def sum_squares(table: Table) -> Tensor:
     first, (leaves, chunks) = table.inputs[0][0], extent(table.data, NORM_CHUNK)
     device, dtype = first.device, first.dtype
-    code = kernel("sum_squares", NORM_CHUNK, dtype, dtype, dtype)
+    code = kernel("sum_squares", NORM_CHUNK, _room(len(table.data)), dtype, dtype, dtype)
     memory, parcel = _send(bytes(table.data), code, device)
     partial = torch.empty((*table.batch, chunks), dtype=torch.float64, device=device)
     work = _WORK.pack(_address(memory), leaves, chunks)
@@ -79,7 +79,13 @@ def sum_squares(table: Table) -> Tensor:
 
 @cache
 def kernel(
-    name: str, chunk: int, grad: torch.dtype, param: torch.dtype, state: torch.dtype, slots: int = 0
+    name: str,
+    chunk: int,
+    room: int,
+    grad: torch.dtype,
+    param: torch.dtype,
+    state: torch.dtype,
+    slots: int = 0,
 ) -> Kernel:
     """``slots`` has a bit for each of the two moments and the residual that is kept."""
     types = {"GRAD": grad, "PARAM": param, "STATE": state, "REAL": wide(param, state)}
@@ -88,14 +94,20 @@ def kernel(
         f"THREADS={THREADS}",
         f"CHUNK={chunk}",
         f"SLOTS={slots}",
-        f"PARCEL_BYTES={parcel_bytes()}",
+        f"PARCEL_BYTES={room}",
     ]
     return Kernel("adam.cu", name, (*defines,))
 
 
-def parcel_bytes() -> int:
-    """What a launch has room for beside its other parameters."""
-    return driver.parameter_bytes() // 1000 * 1000
+def _room(size: int) -> int:
+    """The smallest parcel that holds so many bytes, or else the largest that the driver takes.
+
+    The driver copies all of a parcel, at about a microsecond for 1,500 bytes.
+    """
+    room = 4000  # With the other parameters, it stays under a power of two.
+    while room < size and 2 * room < driver.parameter_bytes():
+        room *= 2
+    return room
 
 
 def _bytes(x: Tensor | list[float]) -> bytes:
@@ -107,7 +119,7 @@ def _bytes(x: Tensor | list[float]) -> bytes:
 
 def _send(data: bytes, code: Kernel, device: torch.device) -> tuple[Tensor | None, bytes]:
     """Where ``code`` finds ``data``: in a parcel passed to it or, if too long, in memory."""
-    room = parcel_bytes()
+    room = _room(len(data))
     if len(data) <= room:
         return None, data.ljust(room)
     if graphs.can_capture(device) and not graphs.is_recording():

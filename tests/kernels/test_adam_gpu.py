@@ -44,34 +44,33 @@ VARIANTS += [(g, p, s) for p in (F16, BF16) for g in (p, F32) for s in (p, F32)]
 def room(request, monkeypatch):
     """For a launch's parameters, under that driver."""
     monkeypatch.setattr(driver, "_version", lambda: request.param[0])
-    monkeypatch.setattr(adam, "kernel", adam.kernel.__wrapped__)
     return request.param[1]
 
 
 @gpu
-def test_any_driver_takes_a_long_table(room):
-    params, history = problem([(5,)] * 100, "cuda")
+@pytest.mark.parametrize("leaves", [38, 100, 200])
+def test_any_driver_takes_a_long_table(room, leaves):
+    params, history = problem([(5,)] * leaves, "cuda")
     actual, _ = ours(pm.adamw(0.1, max_grad_norm=1.0), params, history, donate=True)
     assert_near(actual, theirs(AdamW, params, history, lr=0.1, max_norm=1.0), 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
 @pytest.mark.parametrize("dtypes", VARIANTS, ids=str)
-def test_the_kernels_compile(capability, dtypes, monkeypatch):
-    monkeypatch.setattr(driver, "parameter_bytes", lambda: 32_764)
-    kernel = adam.kernel.__wrapped__("update", adam.SHORT_CHUNK, *dtypes, slots=7)
+def test_the_kernels_compile(capability, dtypes):
+    kernel = adam.kernel("update", adam.SHORT_CHUNK, 32_000, *dtypes, slots=7)
     code = nvrtc.cubin(kernel.file, kernel.defines, capability)
     names = "update", "pull_back", "sum_squares", "upload"
     assert all(f".text.{name}".encode() in code for name in names)
 
 
-@pytest.mark.parametrize("leaves", [3, 400])
+@pytest.mark.parametrize("leaves", [3, 37, 100, 400])  # With 37, the scalars overflow a parcel.
 def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, leaves, room):
     """Both backends compile the structs of adam.cuh, so this checks their packing without a GPU."""
 
     def launch(kernel, device, blocks, threads, first, second, *others):
         *results, parcel = others
-        assert 0.9 * room < len(parcel) <= room - 96
+        assert len(parcel) <= room - 96 and f"PARCEL_BYTES={len(parcel)}" in kernel.defines
         held = ctypes.create_string_buffer(parcel)
         if kernel.name == "upload":
             return ctypes.memmove(first, held, 8 * second)
