@@ -44,7 +44,8 @@ def remat(f: Callable[..., Tree]) -> Callable[..., Tree]:
             the second run gives another result, the backward pass raises, or on a GPU fails a
             device-side assertion.
 
-    Under ``grad`` of ``jvp``, and within a transform that is being compiled, it is simply called.
+    Under ``grad`` of ``jvp``, in a plain ``dual_level``, and within a transform that is being
+    compiled, it is simply called.
 
     >>> torch.func.grad(remat(lambda x: x.sin().sin()))(torch.tensor(0.0))
     tensor(1.)
