@@ -169,8 +169,8 @@ def vmap_kernel(
 def _wrap(out: Any, dims: Any, level: int) -> Any:
     if isinstance(out, Tensor):
         return out if dims is None else _add_batch_dim(out, dims, level)
-    each = dims if isinstance(dims, (tuple, list)) else repeat(dims)
-    return type(out)(map(_wrap, out, each, repeat(level)))
+    each = dims if isinstance(dims, (tuple, list)) else [dims] * len(out)
+    return type(out)([_wrap(y, dim, level) for y, dim in zip(out, each, strict=True)])
 
 
 # torch.func keeps a stack with a level for each running transform, and wraps a tensor once for
@@ -242,11 +242,7 @@ def without_ended(x: Any) -> Any:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether reverse mode tracks ``x`` at any level; ``requires_grad`` speaks for only one."""
-    while _is_wrapped(x):
-        if x.requires_grad and level_of(x) != _ENDED:
-            return True
-        x = _unwrap(x)
-    return x.requires_grad
+    return any(seen.requires_grad for seen in wrappings(x)) if _is_wrapped(x) else x.requires_grad
 
 
 def was_recorded(x: Tensor) -> bool:

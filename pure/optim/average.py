@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast, wide, widest
+from puremoe.kernels.precision import cast, is_differentiable, wide, widest
 from puremoe.pure import tree
 from puremoe.pure.checks import Checker
 from puremoe.pure.optim.recipe import difference, owners, scalar_problem
@@ -56,7 +56,7 @@ def ema(average: Tree, params: Tree, decay: Scalar | Tree) -> Tree:
             _check.same_device(names[1], old, names[0], p)
         if fixed[i]:
             return p
-        if not (p.is_floating_point() or p.is_complex()):
+        if not is_differentiable(p):
             return p.clone()
         dtype = torch.promote_types(torch.promote_types(old.dtype, p.dtype), wide())
         old, p = cast(old, dtype), cast(p, dtype)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from puremoe.kernels.precision import cast, widest
+from puremoe.kernels.precision import cast, is_differentiable, widest
 from puremoe.kernels.runtime.communication import OPAQUE, computable
 from puremoe.pure import tracking, tree
 from puremoe.pure.sharding.mesh import Axis, Group, Later, group_of
@@ -105,7 +105,7 @@ def _mean(total: Tensor, x: Tensor, n: int) -> Tensor:
 
 
 def _is_integer(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex())
+    return not is_differentiable(x)
 
 
 def pmax(x: Tree, axis: Axis) -> Tree:

@@ -71,6 +71,8 @@ def test_the_launches_drive_the_cpus_kernels_to_the_same_result(monkeypatch, lea
     def launch(kernel, device, blocks, threads, first, second, *others):
         *results, parcel = others
         assert len(parcel) <= room - 96 and f"PARCEL_BYTES={len(parcel)}" in kernel.defines
+        assert leaves < 400 or len(parcel) > 0.9 * room  # A long table gets all the room there is.
+        assert leaves > 3 or len(parcel) < 4096
         held = ctypes.create_string_buffer(parcel)
         if kernel.name == "upload":
             return ctypes.memmove(first, held, 8 * second)

@@ -112,6 +112,11 @@ def test_an_empty_slice_leaves_the_gradient_alone(mask, slices, device):
         torch.testing.assert_close(torch.func.grad(f, (0, 1))(w, x, mask), expected)
     assert torch.func.grad(passed)(w, x, 0 * mask) == 0
 
+    def slope(u):  # Only the tangent is differentiated.
+        return torch.func.jvp(lambda w: passed(w, x, 0 * mask), (w,), (u,))[1]
+
+    assert torch.func.grad(slope)(w) == 0
+
 
 @pytest.mark.transforms
 def test_on_a_mesh_an_empty_slice_is_right_or_refused():

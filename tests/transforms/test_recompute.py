@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.nn import functional as F
 
@@ -137,12 +136,8 @@ def test_a_second_run_sees_recursion_and_the_same_global_functions():
 
 @pytest.mark.transforms
 def test_dual_numbers_inside():
-    def slope(x):
-        with forward_ad.dual_level():
-            return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
-
     x = randn(3).requires_grad_()
-    close(pm.remat(slope)(x), x * x.cos())
+    close(pm.remat(matrix.dual_tangent)(torch.sin, x, x), x * x.cos())
 
 
 WITH_A_DUAL = {

@@ -6,7 +6,7 @@ from torch.func import grad, jvp
 
 import puremoe as pm
 from puremoe import P
-from tests.matrix import autograd, autograd_hvp, like
+from tests.matrix import autograd, autograd_hvp, dual_tangent, like
 from tests.ranks import on
 
 SPECS = {"scale": P(), "up": P(None, "tp"), "down": P("tp")}
@@ -139,6 +139,16 @@ def test_a_gradient_that_differs_between_real_ranks_raises_when_taken_from_outsi
     mapped = pm.shard_map(loss, world.mesh(dp=2, tp=2), in_specs=P(), out_specs=P())
     with pytest.raises(ValueError, match="the gradient of w is declared replicated"):
         grad(mapped)(torch.randn(3).to(world.device))
+
+
+@on("gloo")
+def test_the_gradient_of_a_replicated_tangent_is_checked(world):
+    def loss(w):
+        return (w - w.detach()).sum() * world.rank
+
+    mapped = pm.shard_map(loss, world.mesh(dp=2, tp=2), in_specs=P(), out_specs=P())
+    with pytest.raises(ValueError, match="the gradient of w is declared replicated"):
+        dual_tangent(mapped, torch.ones(3), torch.zeros(3, requires_grad=True)).backward()
 
 
 @on("simulated", "gloo")
